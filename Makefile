@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+export OMP_NUM_THREADS ?= 1
+
+.PHONY: demo test setup lint format bench test-upstream test-bite requirements
+
+demo: setup
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+setup: .venv/requirements.txt
+	@$(BIN)/python setup.py --quiet develop
+
+.venv/requirements.txt: requirements.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("torch needs Python 3.11 or later: name one with PYTHON=")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint requirements.txt uv
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -r requirements.txt
+	cp requirements.txt $@
+
+lint: setup
+	PATH="$$PWD/$(BIN):$$PATH" lintrunner --all-files
+
+format: setup
+	$(BIN)/ruff check --quiet --fix-only
+	$(BIN)/ruff format --quiet
+
+bench: setup
+	$(BIN)/python benchmarks/overlay_cost.py
+
+# FILES and PATCHES choose what to check. PYTORCH names a checkout to take tests from.
+test-upstream: setup
+	$(BIN)/python -m checks.upstream $(FILES) $(if $(PYTORCH),--pytorch "$$PYTORCH")
+
+test-bite: setup
+	$(BIN)/python -m checks.bite $(PATCHES)
+
+requirements: .venv/requirements.txt
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header requirements.in -o requirements.txt

@@ -1,0 +1,71 @@
+"""Turns patches into patched files, or into whole diffs."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .errors import Refusal
+from .git import Git, GitError
+from .series import BASE, Patch
+
+
+def edited_paths(patches: Sequence[Patch]) -> set[str]:
+    """The files of PyTorch's that the patches edit."""
+    git = Git.plain(Path("/"))
+    paths = set()
+    for patch in filter(lambda patch: patch.edits, patches):
+        try:
+            lines = git.paths("apply", "--numstat", stdin=patch.edits)
+        except GitError as error:
+            raise Refusal(
+                f"patches/{patch.name}.patch is damaged ({error.cause}): restore it"
+            ) from None
+        paths |= {line.split("\t", 2)[2] for line in lines}
+    return paths
+
+
+def apply_diff(git: Git, patch: Patch, diff: str, *options: str) -> None:
+    try:
+        git("apply", "--whitespace=nowarn", *options, stdin=diff)
+    except GitError as error:
+        raise Refusal(
+            f"{patch.name} does not apply ({error.cause}): it needs an unchanged "
+            f"torch {BASE}, so reinstall that or restore the patch"
+        ) from None
+
+
+def patched_sources(
+    patches: Sequence[Patch], original: Callable[[str], bytes | None]
+) -> dict[str, bytes | None]:
+    """The files of the torch package that the patches add, change or delete (None)."""
+    paths = edited_paths(patches)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for path in paths:
+            if (content := original(path)) is not None:
+                write(folder / path, content)
+        for patch in patches:
+            if patch.edits:
+                apply_diff(Git.plain(folder), patch, patch.edits)
+            for path, content in patch.new_files.items():
+                if path.startswith("torch/"):
+                    write(folder / path, content)
+                    paths.add(path)
+        files = {path: folder / path for path in sorted(paths)}
+        return {p: f.read_bytes() if f.exists() else None for p, f in files.items()}
+
+
+def whole_diff(patch: Patch) -> str:
+    """The patch's edits, then its new files."""
+    diff = patch.edits
+    with tempfile.TemporaryDirectory() as scratch:
+        for path, content in patch.new_files.items():
+            write(Path(scratch, path), content)
+            command = "diff", "--no-index", "--full-index", "--binary", "/dev/null", path
+            diff += Git.plain(Path(scratch)).raw(*command, status=1).decode()
+    return diff
+
+
+def write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)

@@ -1,0 +1,137 @@
+"""Writes a patched copy of a torch wheel, one chunk at a time."""
+
+import contextlib
+import csv
+import email
+import hashlib
+import io
+import re
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+from . import install, series
+from .apply import patched_sources
+from .errors import Refusal
+from .files import replacing
+
+
+_CHUNK = 1 << 20
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, str, str]]:
+    """A torch wheel, the name of its .dist-info folder, and its version."""
+    if not path.is_file():
+        raise Refusal(f"{path} is not a file: name a wheel, as `pip download` fetches")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            found = re.search(r"^(torch-[^/]+\.dist-info)/METADATA$", "\n".join(names), re.M)
+            if not found or f"{found[1]}/RECORD" not in names:
+                raise Refusal(f"{path} is not a wheel of torch: name one that is")
+            metadata = email.message_from_bytes(archive.read(found[0]))
+            yield archive, found[1], metadata["Version"]
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise Refusal(
+            f"{path} is truncated or damaged ({error}): download it again"
+        ) from None
+
+
+def build(path: Path, folder: Path) -> Path:
+    patches = series.read()
+    with opened(path) as (source, info, version):
+        install.require_base(version, path.name)
+        name = re.fullmatch(r"torch-[^-]+((?:-[^-]+){3,4}\.whl)", path.name)
+        if name is None:
+            raise Refusal(f"{path.name} lacks a wheel's tags: give it its name back")
+        local = f"{install.WHEEL_MARK}{series.digest(patches)}"
+        version += f"{'.' if '+' in version else '+'}{local}"
+
+        names = set(source.namelist())
+        changes = patched_sources(patches, lambda p: source.read(p) if p in names else None)
+        changes[f"{info}/METADATA"] = re.sub(
+            rb"(?m)^Version:[^\r\n]*",
+            f"Version: {version}".encode(),
+            source.read(f"{info}/METADATA"),
+            count=1,
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        result = folder / f"torch-{version}{name[1]}"
+        with replacing(result) as file, zipfile.ZipFile(file, "w") as target:
+            _copy(source, target, changes, info, f"torch-{version}.dist-info")
+    return result
+
+
+def _copy(
+    source: zipfile.ZipFile,
+    target: zipfile.ZipFile,
+    changes: Mapping[str, bytes | None],
+    old_info: str,
+    new_info: str,
+) -> None:
+    old_record = source.read(f"{old_info}/RECORD").decode().splitlines()
+    expected = {row[0]: row[1] for row in csv.reader(old_record) if row}
+    entries = {entry.filename: entry for entry in source.infolist() if not entry.is_dir()}
+    # Signatures of the old RECORD do not hold for the new one.
+    names = [n for n in {**entries, **changes} if not n.startswith(f"{old_info}/RECORD")]
+    names.sort(key=lambda name: name.startswith(old_info))
+    progress = _Progress(sum(entry.file_size for entry in entries.values()))
+    record = io.StringIO()
+    rows = csv.writer(record, lineterminator="\n")
+
+    def add(name: str, content: IO[bytes], size: int, attributes: int) -> str:
+        entry = zipfile.ZipInfo(name)  # dated 1980, so that every run gives these bytes
+        entry.compress_type, entry.file_size = zipfile.ZIP_DEFLATED, size
+        entry.external_attr = attributes
+        digest = hashlib.sha256()
+        with target.open(entry, "w") as file:
+            while chunk := content.read(_CHUNK):
+                file.write(chunk)
+                digest.update(chunk)
+                progress.advance(len(chunk))
+        return install.record_hash("sha256", digest.digest())
+
+    def verify(name: str, actual: str) -> None:
+        if expected.get(name, "").startswith("sha256=") and expected[name] != actual:
+            raise Refusal(f"{name} was edited in {source.filename}: download it again")
+
+    regular = 0o100644 << 16
+    for name in names:
+        new_name = re.sub(f"^{re.escape(old_info)}", new_info, name)
+        old = entries.get(name)
+        attributes = old.external_attr if old else regular
+        if old and name not in changes:
+            with source.open(old) as content:
+                size, written = old.file_size, add(new_name, content, old.file_size, attributes)
+            verify(name, written)
+        else:
+            if old:
+                digest = hashlib.sha256(source.read(old)).digest()
+                verify(name, install.record_hash("sha256", digest))
+            if (new := changes[name]) is None:
+                continue
+            size, written = len(new), add(new_name, io.BytesIO(new), len(new), attributes)
+        rows.writerow([new_name, written, size])
+    rows.writerow([f"{new_info}/RECORD", "", ""])
+    text = record.getvalue().encode()
+    add(f"{new_info}/RECORD", io.BytesIO(text), len(text), regular)
+
+
+class _Progress:
+    """Prints a line for each tenth of the way."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.done = total, 0
+
+    def advance(self, size: int) -> None:
+        before, self.done = self.done, min(self.done + size, self.total)
+        # A wheel of a few files is written, or refused, before anyone waits.
+        if self.total > 10 * _CHUNK and (
+            10 * before // self.total < 10 * self.done // self.total
+        ):
+            percent = 100 * self.done // self.total
+            print(f"Writing: {percent}% of {self.total >> 20} MiB", file=sys.stderr)
