@@ -1,0 +1,153 @@
+"""
+Keeps what Dynamo decided under fullgraph=False from answering a fullgraph=True call.
+
+Note [One cache for both fullgraph modes]
+Both modes share the state of a code object, so that a frame that is one graph either way
+is compiled once. What holds in one mode only must be kept from the other:
+
+- Compiled code that has a graph break gets a guard on the mode.
+- A frame that Dynamo gives up on (a break in a loop, no ops, too many recompiles) is
+  marked in its code object, after which C++ never calls Dynamo for it. Nothing is
+  cheaper, and so we do that as long as no fullgraph=True wrapper starts at that code.
+  Once one does, the mark is removed, and the verdict is kept for fullgraph=False alone.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import (
+    get_eval_frame_isolate_recompiles_id,
+    set_code_exec_strategy,
+)
+from torch._guards import CompileId
+
+from .code_context import code_context
+from .eval_frame import dynamo_tls
+from .exc import Unsupported
+from .guards import GuardManagerWrapper
+from .types import (
+    CacheEntry,
+    ConvertFrameReturn,
+    DynamoFrameType,
+    FrameAction,
+    FrameExecStrategy,
+    GuardedCode,
+    wrap_guarded_code,
+)
+from .utils import ExactWeakKeyDictionary
+
+
+_RAN_BEFORE = (
+    "\n\nThis function has already run with fullgraph=False. Earlier releases of PyTorch "
+    "reused that result here and ran it in pieces, so this call only ever worked by "
+    "luck of the order of calls. Remove the graph break, or pass fullgraph=False."
+)
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+# The code at which some fullgraph=True wrapper starts. The wrappers outlive reset().
+_entry_codes = ExactWeakKeyDictionary()
+
+
+def note_fullgraph_wrapper(fn: Callable[..., Any]) -> None:
+    for code in _first_frames(fn):
+        _entry_codes[code] = True
+        if "given_up" in _context(code):
+            default = FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
+            set_code_exec_strategy(code, default)
+
+
+def note_graph_break(code: CodeType) -> None:
+    code_context.get_context(code)["has_graph_break"] = True
+
+
+def explain(error: Unsupported, code: CodeType) -> None:
+    context = _context(code)
+    if dynamo_tls.fullgraph and ("has_graph_break" in context or "given_up" in context):
+        error.args = (f"{error.args[0]}{_RAN_BEFORE}", *error.args[1:])
+
+
+def recall(code: CodeType, cache_entry: CacheEntry | None) -> ConvertFrameReturn | None:
+    """The verdict on a frame that hit the recompile limit, while its entries last."""
+    result = _context(code).get("given_up")
+    if result is None or _is_skip(result) or cache_entry is None:
+        return None
+    return result if _shares_verdicts() else None
+
+
+def confine(result: ConvertFrameReturn, frame: DynamoFrameType) -> ConvertFrameReturn:
+    """Keeps a verdict that gives up on a frame from hiding it from the other mode."""
+    if (
+        not _shares_verdicts()
+        or not result.apply_to_code
+        or result.frame_exec_strategy.cur_action == FrameAction.DEFAULT
+    ):
+        return result
+
+    code = frame.f_code
+    code_context.get_context(code)["given_up"] = result
+    if code not in _entry_codes:
+        return result
+    if _is_skip(result) and not code.co_flags & _RESUMABLE:
+        return _run_eagerly_in_this_mode(frame)
+    # A cache entry would shadow the others, so we are asked again on every miss.
+    return dataclasses.replace(result, apply_to_code=False)
+
+
+def _shares_verdicts() -> bool:
+    # An isolated region keeps its own marks, and has one mode.
+    return not dynamo_tls.fullgraph and get_eval_frame_isolate_recompiles_id() < 0
+
+
+def _context(code: CodeType) -> Any:
+    return code_context.get_context(code) if code_context.has_context(code) else {}
+
+
+def _is_skip(result: ConvertFrameReturn) -> bool:
+    strategy = result.frame_exec_strategy
+    actions = strategy.cur_action, strategy.recursive_action
+    return actions == (FrameAction.SKIP, FrameAction.DEFAULT)
+
+
+def _run_eagerly_in_this_mode(frame: DynamoFrameType) -> ConvertFrameReturn:
+    """A cache entry with the frame's own bytecode, and no guard but the mode's."""
+    guards = GuardManagerWrapper()
+    guards.add_fullgraph_guard(False)
+    guards.global_scope, guards.closure_vars = {"G": frame.f_globals}, {}
+    # skip_guard_eval_unsafe passes over entries that have no differing guard.
+    guards.diff_guard_sources.add(guards.root.get_source())
+    guards.finalize()
+    compile_id = CompileId(frame_id=-1, frame_compile_id=0)
+    # A copy, since the code object owns its entries and would never be freed.
+    code = frame.f_code.replace()
+    return wrap_guarded_code(
+        GuardedCode(code, guards, compile_id, "Torch-Skipped Region")  # type: ignore[arg-type]
+    )
+
+
+def _first_frames(fn: Any) -> Iterator[CodeType]:
+    """The code that a call of fn may reach before any frame that Dynamo traces."""
+    pending = [fn]
+    seen: dict[int, Any] = {}
+    while pending:
+        fn = pending.pop()
+        if id(fn) in seen:
+            continue
+        seen[id(fn)] = fn
+        if isinstance(fn, functools.partial):
+            pending.append(fn.func)
+        elif inspect.ismethod(fn):
+            module = fn.__self__
+            pending.append(fn.__func__)
+            if isinstance(module, torch.nn.Module) and fn.__name__.endswith("call_impl"):
+                pending.append(inspect.getattr_static(module, "forward"))
+                pending += module._forward_pre_hooks.values()
+                pending += module._forward_hooks.values()
+        elif inspect.isfunction(fn):
+            yield fn.__code__
+            pending.append(getattr(fn, "__wrapped__", None))

@@ -1,0 +1,48 @@
+"""Traces a GraphModule node by node, which carries each node's metadata over."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx._pytree import tree_flatten_spec
+from torch.fx.graph import _PyTreeCodeGen
+
+
+def call_with_interpreter(
+    interpreter: torch.fx.Interpreter, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Calls the interpreter's module, hooks and all, with it in place of forward."""
+    module = interpreter.module
+    _LazyGraphModule.force_recompile(module)  # type: ignore[arg-type]
+    signature = inspect.signature(module.forward)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        inputs = _graph_inputs(interpreter.graph, [*bound.args, *bound.kwargs.values()])
+        with torch.fx.traceback.preserve_node_meta():
+            return interpreter.run(*inputs)
+
+    # Module.__call__ is the one place that knows how to run hooks, and it takes the
+    # forward from the instance.
+    own = {"forward": vars(module)["forward"]} if "forward" in vars(module) else {}
+    vars(module)["forward"] = forward
+    try:
+        return module(*args, **kwargs)
+    finally:
+        del vars(module)["forward"]
+        vars(module).update(own)
+
+
+def _graph_inputs(graph: torch.fx.Graph, arguments: list[Any]) -> list[Any]:
+    """Flattens forward's arguments as its generated code does: by key, not by order."""
+    if not isinstance(graph._codegen, _PyTreeCodeGen):
+        return arguments
+    spec = graph._codegen.pytree_info.in_spec
+    if spec.type is tuple and [child.type for child in spec.children()] == [tuple, dict]:
+        positional, keywords = spec.children()
+        count = positional.num_children
+        by_name = dict(zip(keywords.context, arguments[count:]))
+        return tree_flatten_spec((arguments[:count], by_name), spec)
+    return tree_flatten_spec(arguments, spec)
