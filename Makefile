@@ -3,13 +3,17 @@ BIN := .venv/bin
 
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test setup lint format bench test-upstream test-bite requirements
+.PHONY: demo test test-cuda setup lint format bench test-upstream test-bite rebase requirements
 
 demo: setup
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+test-cuda: setup
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	$(MAKE) test
 
 setup: .venv/requirements.txt
 	@$(BIN)/python setup.py --quiet develop
@@ -30,13 +34,22 @@ format: setup
 
 bench: setup
 	$(BIN)/python benchmarks/overlay_cost.py
+	$(BIN)/python benchmarks/call_cost.py
+	$(BIN)/python benchmarks/attention_gain.py
 
 # FILES and PATCHES choose what to check. PYTORCH names a checkout to take tests from.
 test-upstream: setup
-	$(BIN)/python -m checks.upstream $(FILES) $(if $(PYTORCH),--pytorch "$$PYTORCH")
+	$(BIN)/python -m checks.upstream $(strip $(FILES)) $(if $(PYTORCH),--pytorch "$$PYTORCH")
 
 test-bite: setup
 	$(BIN)/python -m checks.bite $(PATCHES)
+
+# Moves the work tree onto the newest torch, or onto TORCH=torch==VERSION.
+TORCH ?= torch
+rebase: setup
+	rm -rf build/rebase
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target build/rebase "$(TORCH)"
+	$(BIN)/torch-patches rebase build/rebase
 
 requirements: .venv/requirements.txt
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header requirements.in -o requirements.txt

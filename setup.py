@@ -21,7 +21,7 @@ class BuildPy(build_py):
     def run(self) -> None:
         if self.editable_mode:
             return
-        package = Path(self.build_lib, "torch_patches")
+        package = Path(str(self.build_lib), "torch_patches")
         shutil.rmtree(package, ignore_errors=True)  # files of an earlier build
         super().run()
         skipped = shutil.ignore_patterns("__pycache__", ".*")
@@ -33,7 +33,7 @@ class BuildPy(build_py):
 
 class Develop(Command):
     description = "install the tool from this checkout, and turn its work tree on"
-    user_options = []  # noqa: RUF012
+    user_options = []
 
     def initialize_options(self) -> None:
         pass

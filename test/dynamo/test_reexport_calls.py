@@ -76,7 +76,9 @@ class TestReexportCalls(TestCase):
             return torch.randn(2, size, device=device).unbind()
 
         size = Dim("size", min=4)
-        module = export(Difference(), inputs(5), dynamic_shapes=({0: size},) * 2).module()
+        module = export(
+            Difference(), inputs(5), dynamic_shapes=({0: size},) * 2
+        ).module()
         again = export(module, inputs(5), dynamic_shapes=({0: size},) * 2, strict=True)
         a, b = inputs(6)
         self.assertEqual(again.module()(a, b), a - b)

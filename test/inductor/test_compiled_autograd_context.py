@@ -138,7 +138,9 @@ class TestContextManager(TestCase):
             self.assertTrue(fn())
         fn()
         self.assertEqual(counters["compiled_autograd"]["captures"], 1)
-        self.assertEqual((self.compiler.runs, counters["stats"]["unique_graphs"]), (1, 0))
+        self.assertEqual(
+            (self.compiler.runs, counters["stats"]["unique_graphs"]), (1, 0)
+        )
 
     def test_entered_inside_a_compiled_function(self, device):
         @torch.compile(backend="eager")
@@ -164,7 +166,9 @@ class TestContextManager(TestCase):
         def train(x):
             pass
 
-        with self.assertRaisesRegex(TypeError, r"@torch.compiler.compiled_autograd\(\)"):
+        with self.assertRaisesRegex(
+            TypeError, r"@torch.compiler.compiled_autograd\(\)"
+        ):
             train(torch.ones(1, device=device))
 
 

@@ -43,26 +43,27 @@ MODELS = {
 
 
 class TestControlFlowInBackward(TestCase):
-    def check(self, device, model, backend, **options):
+    def check(self, device, model, backend, fullgraph):
         torch._dynamo.reset()
-        compiler = torch.compile(backend=backend, fullgraph=True)
+        compiler = torch.compile(backend=backend, fullgraph=fullgraph)
         for sign in (1, -1):
             x = (sign * torch.rand(3, 2, device=device)).requires_grad_()
             (expected,) = torch.autograd.grad(model(x).sum(), x)
-            loss = compiler(model)(x).sum()
-            with compiled_autograd._enable(compiler, **options):
+            loss = torch.compile(model, backend=backend, fullgraph=True)(x).sum()
+            with compiled_autograd._enable(compiler, dynamic=fullgraph):
                 loss.backward()
             self.assertEqual(x.grad, expected)
         self.assertEqual(counters["compiled_autograd"]["captures"], 1)
+        self.assertEqual(dict(counters["graph_break"]), {})
 
     @parametrize("model", MODELS)
-    @parametrize("dynamic", [False, True])
-    def test_aot_eager(self, device, model, dynamic):
-        self.check(device, MODELS[model], "aot_eager", dynamic=dynamic)
+    @parametrize("fullgraph", [False, True])
+    def test_aot_eager(self, device, model, fullgraph):
+        self.check(device, MODELS[model], "aot_eager", fullgraph)
 
     @parametrize("model", ["cond", "while_loop", "scan", "map"])
     def test_inductor(self, device, model):
-        self.check(device, MODELS[model], "inductor", dynamic=False)
+        self.check(device, MODELS[model], "inductor", fullgraph=False)
 
 
 instantiate_device_type_tests(

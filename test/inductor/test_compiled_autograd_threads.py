@@ -208,7 +208,9 @@ class TestFork(TestCase):
         # The lock is held as if a third thread were starting a backward.
         with paused(lambda pause: ca._enable(no_dynamo)(step)("cpu", pause)):
             with scopes._switch_lock:
-                process = torch.multiprocessing.get_context("fork").Process(target=child)
+                process = torch.multiprocessing.get_context("fork").Process(
+                    target=child
+                )
                 process.start()
             process.join(TIMEOUT)
             process.kill()

@@ -61,7 +61,14 @@ def whole_diff(patch: Patch) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         for path, content in patch.new_files.items():
             write(Path(scratch, path), content)
-            command = "diff", "--no-index", "--full-index", "--binary", "/dev/null", path
+            command = (
+                "diff",
+                "--no-index",
+                "--full-index",
+                "--binary",
+                "/dev/null",
+                path,
+            )
             diff += Git.plain(Path(scratch)).raw(*command, status=1).decode()
     return diff
 

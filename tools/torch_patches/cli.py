@@ -57,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def add(run: Callable[[argparse.Namespace], None], text: str) -> Callable[..., object]:
+    def add(
+        run: Callable[[argparse.Namespace], None], text: str
+    ) -> Callable[..., object]:
         command = commands.add_parser(run.__name__[1:], help=text, description=text)
         command.set_defaults(run=run)
         return command.add_argument
@@ -72,9 +74,13 @@ def _parser() -> argparse.ArgumentParser:
     argument("torch_wheel", type=Path, metavar="TORCH_WHEEL")
     argument("-o", "--output", type=Path, default=Path(), help="the folder to write to")
 
-    argument = add(_stack, "make a branch with a commit per patch in a PyTorch checkout")
+    argument = add(
+        _stack, "make a branch with a commit per patch in a PyTorch checkout"
+    )
     argument("checkout", type=Path, metavar="CHECKOUT")
-    argument("patches", nargs="*", metavar="PATCH", help="only these, and what they need")
+    argument(
+        "patches", nargs="*", metavar="PATCH", help="only these, and what they need"
+    )
     argument("--branch", default="torch-patches", help="default: %(default)s")
 
     add(_develop, "make or refresh the work tree; `python setup.py develop` runs this")

@@ -45,9 +45,13 @@ def to_patches(git: Git, tip: str) -> list[Patch]:
         # The blobs' names let git merge three-way where a file has moved on.
         options = "--patch", "--full-index", "--binary", "--diff-filter=a"
         edits = git.raw("diff-tree", *options, *diff).decode()
-        files = {path: git.raw("cat-file", "blob", f"{commit}:{path}") for path in added}
+        files = {
+            path: git.raw("cat-file", "blob", f"{commit}:{path}") for path in added
+        }
         body, trailers = series.split_trailers(body)
-        patches.append(Patch(name, subject, body, tuple(trailers["Needs"]), edits, files))
+        patches.append(
+            Patch(name, subject, body, tuple(trailers["Needs"]), edits, files)
+        )
     series.check(patches)
     return patches
 

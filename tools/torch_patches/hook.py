@@ -72,22 +72,23 @@ class _Finder:
         try:
             manifest = _hold(self.home)
             reason = obstacle(manifest)
+            if reason is None:
+                # Inductor's workers inherit their parent's tree through PYTHONPATH.
+                installed = os.path.join(manifest["site"], "torch")
+                inherited = not os.path.samefile(str(_stock_folder()), installed)
+                return None if inherited else manifest["tree"]
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError) as error:
             reason = f"its state in {self.home} cannot be read ({error!r})"
-        if reason is not None:
-            import warnings
+        import warnings
 
-            warnings.warn(
-                f"torch-patches: {reason}, so this is stock torch. "
-                "Run `torch-patches enable` or `torch-patches disable`.",
-                stacklevel=1,
-            )
-            return None
-        # Inductor's workers inherit their parent's tree through PYTHONPATH.
-        inherited = not os.path.samefile(str(_stock_folder()), f"{manifest['site']}/torch")
-        return None if inherited else manifest["tree"]
+        warnings.warn(
+            f"torch-patches: {reason}, so this is stock torch. "
+            "Run `torch-patches enable` or `torch-patches disable`.",
+            stacklevel=1,
+        )
+        return None
 
 
 def _hold(home: str) -> "dict[str, Any]":

@@ -69,7 +69,9 @@ def find(folder: Path | None = None) -> Install:
             )
         return Install(site, found.version, hashes)
     if folder is not None:
-        raise Refusal(f"{folder} holds no torch: name a site-packages folder or a wheel")
+        raise Refusal(
+            f"{folder} holds no torch: name a site-packages folder or a wheel"
+        )
     raise Refusal(f"torch is not installed: run `pip install torch=={BASE}` first")
 
 
@@ -83,7 +85,9 @@ def base() -> Install:
 
 def require_base(version: str, what: str) -> None:
     if version.partition("+")[0] != BASE:
-        raise Refusal(f"{what} is {version}, but the series is for {BASE}: use torch=={BASE}")
+        raise Refusal(
+            f"{what} is {version}, but the series is for {BASE}: use torch=={BASE}"
+        )
     require_stock(version, what)
 
 

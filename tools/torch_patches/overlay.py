@@ -1,10 +1,10 @@
 """Turns a patched tree on and off for this environment.
 
-    site-packages/torch-patches.pth     starts the hook
-    site-packages/torch-patches/
-        current -> ID                   the switch: moving this link is the only step
-        ID/manifest.json                that changes what `import torch` gives
-        ID/torch/                       absent if the manifest names a work tree
+site-packages/torch-patches.pth     starts the hook
+site-packages/torch-patches/
+    current -> ID                   the switch: moving this link is the only step
+    ID/manifest.json                that changes what `import torch` gives
+    ID/torch/                       absent if the manifest names a work tree
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import shutil
 import site
 import sysconfig
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +85,7 @@ def why_off() -> str | None:
 
 
 @contextlib.contextmanager
-def _changing() -> Iterator[None]:
+def _changing() -> Generator[None]:
     with locked(HOME.parent):
         HOME.mkdir(exist_ok=True)
         try:

@@ -20,10 +20,19 @@ def rebase(torch: Path | None) -> str:
         state = overlay.manifest()
         if release != series.BASE and state and state["tree"] == str(worktree.PATH):
             overlay.disable()
-            print(f"The series is off: {release} cannot run on {series.BASE}'s libraries.")
+            print(
+                f"The series is off: {release} cannot run on {series.BASE}'s libraries."
+            )
         total = len(commits.log(git, "HEAD"))
         try:
-            git("rebase", "--merge", "--no-autosquash", "--onto", onto, worktree.root(git))
+            git(
+                "rebase",
+                "--merge",
+                "--no-autosquash",
+                "--onto",
+                onto,
+                worktree.root(git),
+            )
         except GitError:
             if not (conflicts := git.conflicts()):
                 raise

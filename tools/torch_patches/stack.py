@@ -76,7 +76,9 @@ def _open(checkout: Path, patches: Sequence[Patch]) -> Git:
     git.require_clean(untracked=False)
     for path in (path for patch in patches for path in patch.new_files):
         if (checkout / path).exists() and not git.resolve(f"HEAD:{path}"):
-            raise Refusal(f"the series adds {path}, which is untracked in {checkout}: move it")
+            raise Refusal(
+                f"the series adds {path}, which is untracked in {checkout}: move it"
+            )
     return git
 
 
@@ -98,7 +100,9 @@ def _take_over(git: Git, branch: str, record: _Record) -> str:
     if tip is None:
         return start
     if not record.start:
-        raise Refusal(f"{git.folder} has a branch {branch} already: name another with --branch")
+        raise Refusal(
+            f"{git.folder} has a branch {branch} already: name another with --branch"
+        )
     bottom, foreign = tip, False
     for entry in git.paths("log", "--format=%H%n%s%n%b", f"{record.start}..{tip}"):
         commit, subject, body = entry.split("\n", 2)
@@ -108,7 +112,9 @@ def _take_over(git: Git, branch: str, record: _Record) -> str:
                 record.trailers[name] = trailers
         else:
             foreign = True
-    if tip != record.start and (foreign or git.resolve(f"{tip}^{{tree}}") != record.tree):
+    if tip != record.start and (
+        foreign or git.resolve(f"{tip}^{{tree}}") != record.tree
+    ):
         backup = f"{branch}-before-{tip[:10]}"
         git("update-ref", f"refs/heads/{backup}", tip)
         print(f"{branch} has changed since it was made, so it is kept as {backup}.")
@@ -139,7 +145,9 @@ def _apply(git: Git, mails: Sequence[str]) -> None:
         for file, mail in zip(files, mails, strict=True):
             file.write_bytes(mail.encode())
         try:
-            git("am", "--3way", "--keep", "--no-scissors", "--whitespace=nowarn", *files)
+            git(
+                "am", "--3way", "--keep", "--no-scissors", "--whitespace=nowarn", *files
+            )
         except GitError as error:
             stopped = git.internal("rebase-apply/final-commit")
             if not stopped.exists():

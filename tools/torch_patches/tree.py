@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import os
 import py_compile
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -48,11 +49,8 @@ def bytecode(install: Install, sources: Iterable[str]) -> list[str]:
     It is linked file by file. Python replaces a stale file and never writes into it,
     whereas it would write through a link to the folder.
     """
-    paths = (
-        f"{folder}/__pycache__/{name[:-3]}.{sys.implementation.cache_tag}.pyc"
-        for folder, name in map(os.path.split, sources)
-        if name.endswith(".py")
-    )
+    cached = rf"__pycache__/\1.{sys.implementation.cache_tag}.pyc"
+    paths = (re.sub(r"([^/]+)\.py$", cached, p) for p in sources if p.endswith(".py"))
     return [path for path in paths if os.path.exists(f"{install.site}/{path}")]
 
 

@@ -9,7 +9,7 @@ import re
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -23,14 +23,16 @@ _CHUNK = 1 << 20
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, str, str]]:
+def opened(path: Path) -> Generator[tuple[zipfile.ZipFile, str, str]]:
     """A torch wheel, the name of its .dist-info folder, and its version."""
     if not path.is_file():
         raise Refusal(f"{path} is not a file: name a wheel, as `pip download` fetches")
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
-            found = re.search(r"^(torch-[^/]+\.dist-info)/METADATA$", "\n".join(names), re.M)
+            found = re.search(
+                r"^(torch-[^/]+\.dist-info)/METADATA$", "\n".join(names), re.M
+            )
             if not found or f"{found[1]}/RECORD" not in names:
                 raise Refusal(f"{path} is not a wheel of torch: name one that is")
             metadata = email.message_from_bytes(archive.read(found[0]))
@@ -52,7 +54,9 @@ def build(path: Path, folder: Path) -> Path:
         version += f"{'.' if '+' in version else '+'}{local}"
 
         names = set(source.namelist())
-        changes = patched_sources(patches, lambda p: source.read(p) if p in names else None)
+        changes = patched_sources(
+            patches, lambda p: source.read(p) if p in names else None
+        )
         changes[f"{info}/METADATA"] = re.sub(
             rb"(?m)^Version:[^\r\n]*",
             f"Version: {version}".encode(),
@@ -75,9 +79,13 @@ def _copy(
 ) -> None:
     old_record = source.read(f"{old_info}/RECORD").decode().splitlines()
     expected = {row[0]: row[1] for row in csv.reader(old_record) if row}
-    entries = {entry.filename: entry for entry in source.infolist() if not entry.is_dir()}
+    entries = {
+        entry.filename: entry for entry in source.infolist() if not entry.is_dir()
+    }
     # Signatures of the old RECORD do not hold for the new one.
-    names = [n for n in {**entries, **changes} if not n.startswith(f"{old_info}/RECORD")]
+    names = [
+        n for n in {**entries, **changes} if not n.startswith(f"{old_info}/RECORD")
+    ]
     names.sort(key=lambda name: name.startswith(old_info))
     progress = _Progress(sum(entry.file_size for entry in entries.values()))
     record = io.StringIO()
@@ -106,7 +114,10 @@ def _copy(
         attributes = old.external_attr if old else regular
         if old and name not in changes:
             with source.open(old) as content:
-                size, written = old.file_size, add(new_name, content, old.file_size, attributes)
+                size, written = (
+                    old.file_size,
+                    add(new_name, content, old.file_size, attributes),
+                )
             verify(name, written)
         else:
             if old:
@@ -114,7 +125,10 @@ def _copy(
                 verify(name, install.record_hash("sha256", digest))
             if (new := changes[name]) is None:
                 continue
-            size, written = len(new), add(new_name, io.BytesIO(new), len(new), attributes)
+            size, written = (
+                len(new),
+                add(new_name, io.BytesIO(new), len(new), attributes),
+            )
         rows.writerow([new_name, written, size])
     rows.writerow([f"{new_info}/RECORD", "", ""])
     text = record.getvalue().encode()

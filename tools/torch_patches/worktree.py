@@ -8,7 +8,7 @@ neither is ever overwritten with the other's.
 import contextlib
 import py_compile
 import shutil
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 from . import commits, install, overlay, series, tree
@@ -27,7 +27,7 @@ def base_tag(release: str) -> str:
 
 
 @contextlib.contextmanager
-def opened() -> Iterator[Git]:
+def opened() -> Generator[Git]:
     if not (PATH / ".git").exists():
         raise Refusal(
             "there is no work tree: run `python setup.py develop` in a clone of the series"
@@ -81,10 +81,14 @@ def save() -> list[str]:
 def commit_release(git: Git, folder: Path, release: str) -> str:
     """Makes a root commit of the sources in `folder`, and returns its tag."""
     repository = git.internal("").absolute()
-    git = Git(folder).neutral().using(
-        GIT_DIR=str(repository),
-        GIT_WORK_TREE=".",
-        GIT_INDEX_FILE=str(repository / "release-index"),
+    git = (
+        Git(folder)
+        .neutral()
+        .using(
+            GIT_DIR=str(repository),
+            GIT_WORK_TREE=".",
+            GIT_INDEX_FILE=str(repository / "release-index"),
+        )
     )
     git("read-tree", "--empty")
     git("add", "--force", "torch")

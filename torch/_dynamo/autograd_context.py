@@ -63,7 +63,7 @@ class CompiledAutogradContext:
                 "decorator it needs parentheses: @torch.compiler.compiled_autograd()"
             )
         if not inspect.iscoroutinefunction(fn):
-            return context_decorator(self._new_scope, fn)
+            return cast(_F, context_decorator(self._new_scope, fn))
 
         @functools.wraps(fn)
         async def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -262,7 +262,8 @@ def _route_backward(engine: Any, thread: int, args: Any, kwargs: Any) -> Any:
 
     warnings.warn(
         "Compiled autograd is running this backward eagerly, because another thread "
-        "is in a backward (or was, when this process was forked)."
+        "is in a backward (or was, when this process was forked).",
+        stacklevel=2,
     )
     return _run_in_cpp(engine, *args, **kwargs)
 

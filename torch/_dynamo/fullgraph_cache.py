@@ -144,7 +144,9 @@ def _first_frames(fn: Any) -> Iterator[CodeType]:
         elif inspect.ismethod(fn):
             module = fn.__self__
             pending.append(fn.__func__)
-            if isinstance(module, torch.nn.Module) and fn.__name__.endswith("call_impl"):
+            if isinstance(module, torch.nn.Module) and fn.__name__.endswith(
+                "call_impl"
+            ):
                 pending.append(inspect.getattr_static(module, "forward"))
                 pending += module._forward_pre_hooks.values()
                 pending += module._forward_hooks.values()

@@ -1,7 +1,7 @@
 """Traces a GraphModule node by node, which carries each node's metadata over."""
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -15,12 +15,13 @@ def call_with_interpreter(
     """Calls the interpreter's module, hooks and all, with it in place of forward."""
     module = interpreter.module
     _LazyGraphModule.force_recompile(module)  # type: ignore[arg-type]
+    graph = cast(torch.fx.Graph, interpreter.graph)
     signature = inspect.signature(module.forward)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        inputs = _graph_inputs(interpreter.graph, [*bound.args, *bound.kwargs.values()])
+        inputs = _graph_inputs(graph, [*bound.args, *bound.kwargs.values()])
         with torch.fx.traceback.preserve_node_meta():
             return interpreter.run(*inputs)
 
@@ -40,7 +41,10 @@ def _graph_inputs(graph: torch.fx.Graph, arguments: list[Any]) -> list[Any]:
     if not isinstance(graph._codegen, _PyTreeCodeGen):
         return arguments
     spec = graph._codegen.pytree_info.in_spec
-    if spec.type is tuple and [child.type for child in spec.children()] == [tuple, dict]:
+    if spec.type is tuple and [child.type for child in spec.children()] == [
+        tuple,
+        dict,
+    ]:
         positional, keywords = spec.children()
         count = positional.num_children
         by_name = dict(zip(keywords.context, arguments[count:]))

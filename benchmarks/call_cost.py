@@ -1,0 +1,147 @@
+"""What the series costs on each call, over stock torch.
+
+A stock and a patched process take turns. A process's memory layout alone
+moves these times by a percent or two, so the median is taken over several pairs.
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch._dynamo import compiled_autograd
+
+
+# Yields the call to time. Each is set up once the ones above it have been timed.
+Workload = Callable[[], Iterator[Callable[[], object]]]
+WORKLOADS: dict[str, Workload] = {}
+
+
+def workload(title: str) -> Callable[[Workload], None]:
+    return lambda make: WORKLOADS.update({title: make})
+
+
+def compiled(
+    title: str, fn: Callable[[Tensor], Tensor], fullgraph: bool = False
+) -> None:
+    @workload(title)
+    def _() -> Iterator[Callable[[], object]]:
+        wrapper, x = (
+            torch.compile(fn, backend="eager", fullgraph=fullgraph),
+            torch.ones(4),
+        )
+        yield lambda: wrapper(x)
+
+
+def tiny_backward() -> Callable[[], object]:
+    weight = torch.ones(4, requires_grad=True)
+    return lambda: (weight * 2).sum().backward()
+
+
+@workload("Eager backward, compiled autograd never on")
+def _() -> Iterator[Callable[[], object]]:
+    yield tiny_backward()
+
+
+@workload("Compiled backward")
+def _() -> Iterator[Callable[[], object]]:
+    with compiled_autograd._enable(torch.compile(backend="aot_eager"), dynamic=False):
+        yield tiny_backward()
+
+
+def breaks(x: Tensor) -> Tensor:
+    x = x + 1
+    torch._dynamo.graph_break()
+    return x + 2
+
+
+def breaks_in_a_loop(x: Tensor) -> Tensor:
+    for _ in range(2):
+        x = x + 1
+        if x[0]:
+            x = x + 2
+    return x
+
+
+# Stock torch has only the nearest question, which needs no guard.
+ask = getattr(torch.compiler, "is_fullgraph_compiling", torch.compiler.is_compiling)
+
+compiled("Compiled function", lambda x: x + 1)
+compiled("  with fullgraph=True", lambda x: x + 2, fullgraph=True)
+compiled("  that asks is_fullgraph_compiling()", lambda x: x + (3 if ask() else 4))
+compiled("  with a graph break", breaks)
+compiled("  with a graph break in a loop", breaks_in_a_loop)
+
+ROUNDS = 60
+
+
+def serve() -> None:
+    """Times a batch of calls for each line of input."""
+    torch.set_num_threads(1)
+    for make in WORKLOADS.values():
+        with contextlib.contextmanager(make)() as call:  # type: ignore[arg-type]
+            timer = timeit.Timer(call, timer=time.process_time)
+            timer.timeit(20)
+            number = max(1, int(0.005 / (timer.timeit(20) / 20)))
+            for _ in range(ROUNDS):
+                sys.stdin.readline()
+                print(timer.timeit(number) / number, flush=True)
+
+
+def measure() -> list[tuple[float, float]]:
+    """The stock and the patched time of each workload, from one pair of processes."""
+    with contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(
+                subprocess.Popen(
+                    [sys.executable, __file__, "--serve"],
+                    env={**os.environ, "TORCH_PATCHES": state},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    bufsize=0,
+                )
+            )
+            for state in ("off", "on")
+        ]
+        times = []
+        for _ in WORKLOADS:
+            stock, patched = zip(*(map(sample, workers) for _ in range(ROUNDS)))
+            times.append((lower_quartile(stock), lower_quartile(patched)))
+        return times
+
+
+def sample(worker: "subprocess.Popen[bytes]") -> float:
+    assert worker.stdin and worker.stdout
+    worker.stdin.write(b"\n")
+    return float(worker.stdout.readline())
+
+
+def lower_quartile(samples: tuple[float, ...]) -> float:
+    return statistics.quantiles(samples)[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=9)
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.serve:
+        return serve()
+    runs = [measure() for _ in range(args.pairs)]
+    print(f"\n{'Per call':46}{'Stock, µs':>10}{'Patched over stock':>20}{'Range':>14}")
+    for title, pairs in zip(WORKLOADS, zip(*runs)):
+        micros = statistics.median(stock for stock, _ in pairs) * 1e6
+        ratios = [patched / stock for stock, patched in pairs]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"{title:46}{micros:10.1f}{statistics.median(ratios):20.3f}{spread:>14}")
+
+
+if __name__ == "__main__":
+    main()

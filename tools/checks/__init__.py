@@ -1,0 +1,1 @@
+"""Checks on the series. They run from a checkout and are not installed."""
