@@ -1,6 +1,7 @@
 # Owner(s): ["module: compiled autograd"]
 
 import contextlib
+import types
 
 import torch
 import torch.nn.functional as F
@@ -98,6 +99,29 @@ class TestRecomputation(TestCase):
         compiled = torch.compile(block, backend=counter)
         self.check(device, lambda x: reentrant(compiled, x))
         self.assertEqual(counter.frame_count, 2)  # without grad, then with it
+
+    def test_formulas_that_break_do_not_share_a_recompile_limit(self, device):
+        def backward(ctx, grad):
+            grad = grad * 2
+            torch._dynamo.graph_break()
+            return grad
+
+        def copy(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+
+        x = y = torch.ones(1, device=device, requires_grad=True)
+        for i in range(config.recompile_limit + 2):
+            op = torch.library.custom_op(
+                f"recompute_test::op{i}", copy, mutates_args=()
+            )
+            op.register_autograd(
+                types.FunctionType(backward.__code__.replace(), globals())
+            )
+            y = op(y)
+        with config.patch(fail_on_recompile_limit_hit=True):
+            with compiled_autograd._enable(torch.compile(backend="eager")):
+                y.backward()
+        self.assertEqual(x.grad.item(), 2 ** (config.recompile_limit + 2))
 
     def test_pin_forward_compiled_along_with_the_backward(self, device):
         def train(x):

@@ -1,0 +1,262 @@
+# Owner(s): ["module: custom-operators"]
+
+"""Generated custom ops in generated backwards, each compared with eager autograd."""
+
+import contextlib
+import itertools
+import os
+from dataclasses import dataclass
+
+from hypothesis import example, given, HealthCheck, seed, settings, strategies as st
+
+import torch
+import torch.utils._pytree as pytree
+from torch._dynamo import compiled_autograd
+from torch._higher_order_ops import map as map_op
+from torch._inductor.test_case import run_tests, TestCase
+from torch._library.effects import EffectType
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.utils.checkpoint import checkpoint
+
+
+# For a long run, raise the number, and vary the seed and the backend.
+EXAMPLES = int(os.getenv("CUSTOM_OP_EXAMPLES", "25"))
+SEED = int(os.getenv("CUSTOM_OP_SEED", "0"))
+BACKEND = os.getenv("CUSTOM_OP_BACKEND", "aot_eager")
+
+VIEWS = {
+    "whole": lambda t: t,
+    "head": lambda t: t[:2],
+    "tail": lambda t: t[1:],
+    "stepped": lambda t: t[::2],
+    "row": lambda t: t[1],
+    "column": lambda t: t[:, 1],
+    "block": lambda t: t[1:, 1:3],
+    "transposed": lambda t: t.t(),
+    "flat": lambda t: t.view(-1)[3:9],
+    "detached": lambda t: t.detach()[:2],
+}
+
+NESTINGS = {
+    "plain": lambda fn: fn,
+    "checkpoint": lambda fn: lambda *a: checkpoint(fn, *a, use_reentrant=False),
+    "reentrant": lambda fn: lambda *a: checkpoint(fn, *a, use_reentrant=True),
+    "region": torch.compiler.nested_compile_region,
+    "cond": lambda fn: lambda *a: torch.cond(a[0].sum() > 0, fn, lambda x, *_: -x, a),
+    "map": lambda fn: lambda x, *a: map_op(fn, torch.stack([x, -x]), *a).sum(0),
+}
+
+RETURNS = {
+    "()": lambda t: None,
+    "Tensor": lambda t: t,
+    "(Tensor, Tensor)": lambda t: (t, t * 2),
+    "Tensor[]": lambda t: [t, t * 2],
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    type: str
+    mutated: bool
+    # A source and a view of it for each tensor. None stands for itself.
+    values: tuple
+
+    def schema(self, index):
+        annotation = f"({chr(ord('a') + index)}!)" * self.mutated
+        return f"{self.type.replace('Tensor', f'Tensor{annotation}')} p{index}"
+
+    def argument(self, sources):
+        tensors = [v and VIEWS[v[1]](sources[v[0]]) for v in self.values]
+        return tensors if self.type.endswith("[]") else tensors[0]
+
+
+@dataclass(frozen=True)
+class Case:
+    # The mutating op that the backward calls.
+    parameters: tuple
+    positional: int = 1
+    returns: str = "()"
+    # The differentiable op.
+    takes_list: bool = False
+    passes_bias: bool = False
+    passes_scale: bool = False
+    outputs: int = 1
+    returns_none: bool = False
+    logs: bool = False
+    # What surrounds it.
+    nesting: str = "plain"
+    compile_forward: bool = False
+    v2: bool = True
+    dynamic: bool = False
+
+
+@st.composite
+def cases(draw):
+    nesting = draw(st.sampled_from(list(NESTINGS)))
+    # Even with eager autograd, the backward of these bodies may not write to what the
+    # body was given, and that of any body cannot bring an effect of its own.
+    has_body = nesting in ("cond", "map")
+    sources = ["a", "b"] if has_body else ["a", "b", "buffer"]
+    view = st.tuples(st.sampled_from(sources), st.sampled_from(list(VIEWS)))
+
+    def parameter(mutated):
+        type = draw(st.sampled_from(["Tensor", "Tensor?", "Tensor[]", "Tensor?[]"]))
+        value = st.none() | view if "?" in type else view
+        values = st.lists(value, min_size=1, max_size=2 if "[]" in type else 1)
+        return Parameter(type, mutated, tuple(draw(values)))
+
+    mutated = draw(st.permutations([True, *draw(st.lists(st.booleans(), max_size=2))]))
+    return Case(
+        tuple(map(parameter, mutated)),
+        draw(st.integers(0, len(mutated))),
+        draw(st.sampled_from(list(RETURNS))),
+        *(draw(st.booleans()) for _ in range(3)),
+        draw(st.integers(1, 2)),
+        draw(st.booleans()),
+        draw(st.booleans()) and not has_body and nesting != "region",
+        nesting,
+        *(draw(st.booleans()) for _ in range(3)),
+    )
+
+
+NAMESPACES = (f"properties_test{i}" for i in itertools.count())
+
+
+def define_mutating_op(library, case):
+    parameters = [p.schema(i) for i, p in enumerate(case.parameters)]
+    parameters.insert(case.positional, "*")
+    library.define(
+        f"mutate(Tensor like, {', '.join(parameters)}, float k=0.5) -> {case.returns}"
+    )
+
+    def kernel(like, *args, k=0.5, **kwargs):
+        values = [*args, *(kwargs[name] for name in sorted(kwargs))]
+        groups = [[t for t in pytree.tree_leaves(v) if t is not None] for v in values]
+
+        def total():
+            return sum((t.mean() for group in groups for t in group), like.new_ones(()))
+
+        # Each write depends on all the writes before it.
+        for parameter, group in zip(case.parameters, groups):
+            for t in group if parameter.mutated else ():
+                t.mul_(k).add_(total() / 4)
+        return RETURNS[case.returns](total())
+
+    library.impl("mutate", kernel, "CompositeExplicitAutograd")
+    return getattr(torch.ops, library.ns).mutate.default
+
+
+def define_model(library, case, log):
+    mutate = define_mutating_op(library, case)
+    library.define("log(Tensor x) -> ()")
+    library.impl("log", lambda x: log.append(x.clone()), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{library.ns}::log", lambda x: None, lib=library)
+    library._register_effectful_op(f"{library.ns}::log", EffectType.ORDERED)
+    log_op = getattr(torch.ops, library.ns).log.default
+
+    def kernel(x, buffer, bias=None, *, scale=2.0):
+        y = (sum(x) if case.takes_list else x).sin() * scale
+        y = y if bias is None else y + bias
+        return y if case.outputs == 1 else (y, y * 3)
+
+    def setup_context(ctx, inputs, keyword_only_inputs, output):
+        # Not among the saved tensors, whose version the other call would change.
+        ctx.buffer, ctx.scale = inputs[1], keyword_only_inputs["scale"]
+
+    def backward(ctx, grad, *more):
+        grad = (grad + sum(more)).contiguous()
+        sources = {"a": grad * ctx.scale, "b": grad.cos(), "buffer": ctx.buffer}
+        args = [p.argument(sources) for p in case.parameters]
+        kwargs = {f"p{i}": arg for i, arg in enumerate(args) if i >= case.positional}
+        extra = pytree.tree_leaves(mutate(grad, *args[: case.positional], **kwargs))
+        result = sources["a"] + sources["b"] * ctx.buffer
+        result = sum((t for t in extra if t is not None), result)
+        if case.logs:
+            log_op(result)
+        bias = result * 2 if ctx.needs_input_grad[2] and not case.returns_none else None
+        return [result, -grad] if case.takes_list else result, None, bias
+
+    first = "Tensor[]" if case.takes_list else "Tensor"
+    outputs = ", ".join(["Tensor"] * case.outputs)
+    library.define(
+        f"op({first} x, Tensor buffer, Tensor? bias=None, *, float scale=2.) -> ({outputs})"
+    )
+    library.impl("op", kernel, "CompositeExplicitAutograd")
+    torch.library.register_autograd(
+        f"{library.ns}::op", backward, setup_context=setup_context, lib=library
+    )
+    op = getattr(torch.ops, library.ns).op.default
+
+    def layer(x, bias, buffer):
+        args = [x, x * 2] if case.takes_list else x, buffer, *[bias] * case.passes_bias
+        y = op(*args, **{"scale": 3.0} if case.passes_scale else {})
+        return y if case.outputs == 1 else y[1]
+
+    nested = NESTINGS[case.nesting](layer)
+    return lambda x, w, first, second: nested(x, layer(w, x, first), second)
+
+
+class TestCustomOpProperties(TestCase):
+    def run_model(self, device, model, context, log):
+        results = []
+        for offset in (4, 8):
+            log.clear()
+            values = torch.linspace(0.1, 1, 12, device=device).view(3, 4)
+            x, w = values.clone().requires_grad_(), values.cos().requires_grad_()
+            flats = [torch.linspace(1, 2, 24, device=device) for _ in range(2)]
+            y = model(x, w, *(flat[offset : offset + 12].view(3, 4) for flat in flats))
+            with context():
+                y.sum().backward()
+            # Where a higher order op has no gradient to give, it gives zeros.
+            grads = [torch.zeros_like(t) if t.grad is None else t.grad for t in (x, w)]
+            results.append((y, grads, flats, log.copy()))
+        return results
+
+    def check(self, device, case):
+        torch._dynamo.reset()
+        log = []
+        with (
+            torch.library._scoped_library(next(NAMESPACES), "DEF") as library,
+            torch._inductor.config.patch(enable_auto_functionalized_v2=case.v2),
+        ):
+            model = define_model(library, case, log)
+            expected = self.run_model(device, model, contextlib.nullcontext, log)
+            if case.compile_forward:
+                model = torch.compile(model, backend=BACKEND, fullgraph=True)
+            # After an eager forward, these run a backward of their own in the backward.
+            one_graph = case.compile_forward or case.nesting in ("plain", "region")
+            compiler = torch.compile(backend=BACKEND, fullgraph=one_graph)
+            actual = self.run_model(
+                device,
+                model,
+                lambda: compiled_autograd._enable(compiler, case.dynamic),
+                log,
+            )
+        self.assertEqual(actual, expected, atol=1e-4, rtol=1e-4)
+
+    def test_equals_eager(self, device):
+        whole = (("a", "whole"),)
+
+        @seed(SEED)
+        @settings(
+            max_examples=EXAMPLES,
+            database=None,
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+        )
+        @example(
+            Case((Parameter("Tensor", True, whole), Parameter("Tensor", False, whole)))
+        )
+        @given(cases())
+        def check(case):
+            self.check(device, case)
+
+        check()
+
+
+instantiate_device_type_tests(
+    TestCustomOpProperties, globals(), only_for=("cpu", "cuda")
+)
+
+if __name__ == "__main__":
+    run_tests()

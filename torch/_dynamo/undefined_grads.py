@@ -1,0 +1,66 @@
+"""
+Gives zeros to a Python backward in place of the gradients that turn out to be None.
+
+The engine does that for the gradients that are undefined as it captures the graph. But
+whether a Python backward returns None is known only once it runs, and that None passes
+through the built-in nodes after it.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node, Proxy
+
+from .external_utils import call_hook, materialize_grad
+
+
+class UndefinedGrads:
+    def __init__(self) -> None:
+        self.after_python_backward = False
+        # The size of each gradient that may be None. It may be dynamic, so only the
+        # graph knows it.
+        self._sizes: dict[Node, Any] = {}
+
+    def note_outputs(self, grads: Sequence[Proxy], metadata: Sequence[Any]) -> None:
+        """Takes the results of validate_outputs, and its packed InputMetadata."""
+        if self.after_python_backward:
+            for grad, packed in zip(grads, metadata):
+                if packed is not None and isinstance(packed[1], (list, tuple)):
+                    self._sizes[grad.node] = packed[1]
+
+    def note_sum(self, total: Proxy, *terms: Any) -> None:
+        """A sum is None only if every term is."""
+        sizes = [self._size(term) for term in terms if term is not None]
+        if sizes and all(size is not None for size in sizes):
+            self._sizes[total.node] = sizes[0]
+
+    def materialize(self, grads: Sequence[Any], ctx: Any) -> Sequence[Any]:
+        """The gradients as the backward of `ctx` is to get them."""
+        if not self._sizes or not ctx.materialize_grads:
+            return grads
+        result = []
+        for grad, meta in zip(grads, ctx._input_metadata):
+            if (size := self._size(grad)) is not None:
+                args = grad, size, meta.dtype, meta.device
+                grad = grad.tracer.create_proxy(
+                    "call_function", materialize_grad, args, {}
+                )
+            result.append(grad)
+        return tuple(result)
+
+    def _size(self, grad: Any) -> Any:
+        node = grad.node if isinstance(grad, Proxy) else grad
+        if not isinstance(node, torch.fx.Node):
+            return None
+        # A hook may pass on what it gets: one gradient, or a list of them.
+        if node.target is call_hook:
+            return self._size(node.args[1])
+        source: Any = node.args[0] if node.target is operator.getitem else None
+        if isinstance(source, Node) and source.target is call_hook:
+            given: Any = source.args[1]
+            return (
+                self._size(given[node.args[1]]) if isinstance(given, Sequence) else None
+            )
+        return self._sizes.get(node)

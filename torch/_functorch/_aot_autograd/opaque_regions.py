@@ -1,0 +1,73 @@
+"""Carries the nested compile regions of an AOTAutograd backward past Dynamo."""
+
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch.fx import Graph, GraphModule, Node
+
+
+def with_opaque_regions(gm: GraphModule, prefix: str, hide: bool = True) -> GraphModule:
+    """
+    Puts each call of invoke_subgraph into a function that Dynamo does not look into.
+
+    Dynamo refuses that op, and has no need to trace a region a second time. AOTAutograd
+    sees the op again, and still compiles all calls with one identifier once. Identifiers
+    are unique only within `gm`, so they get the prefix.
+    """
+    modules = [m for m in gm.modules() if isinstance(m, GraphModule)]
+    if not any(_is_region(node) for m in modules for node in m.graph.nodes):
+        return gm
+
+    graph = Graph()
+    graph.output(graph.graph_copy(gm.graph, {}))
+    result = GraphModule(gm, graph)
+    regions = [node for node in graph.nodes if _is_region(node)]
+    bodies = {
+        n.target for r in regions for n in r.all_input_nodes if n.op == "get_attr"
+    }
+    for name, child in list(result.named_children()):
+        if isinstance(child, GraphModule):
+            visible = hide and name not in bodies  # such as a branch of cond
+            setattr(result, name, with_opaque_regions(child, prefix, visible))
+    for node in regions:
+        if "identifier" in node.kwargs:
+            node.update_kwarg("identifier", f"{prefix}{node.kwargs['identifier']}")
+        else:
+            node.update_arg(1, f"{prefix}{node.args[1]}")
+        if hide:
+            _hide(result, node)
+    result.recompile()
+    return result
+
+
+def _is_region(node: Node) -> bool:
+    hops = torch.ops.higher_order
+    mutates = node.target is hops.auto_functionalized_v2
+    return (node.args[0] if mutates else node.target) is hops.invoke_subgraph
+
+
+def _hide(gm: GraphModule, node: Node) -> None:
+    op: Any = node.target
+    leaves, spec = pytree.tree_flatten((node.args, node.kwargs))
+    inputs = {
+        i: x for i, x in enumerate(leaves) if isinstance(x, Node) and x.op != "get_attr"
+    }
+    constants = [
+        None if i in inputs else getattr(gm, x.target) if isinstance(x, Node) else x  # type: ignore[arg-type]
+        for i, x in enumerate(leaves)
+    ]
+    positions = list(inputs)
+
+    @torch._dynamo.allow_in_graph  # type: ignore[misc]
+    def call_region(*values: Any) -> Any:
+        given = dict(zip(positions, values))
+        filled = [given.get(i, constant) for i, constant in enumerate(constants)]
+        args, kwargs = pytree.tree_unflatten(filled, spec)
+        return op(*args, **kwargs)
+
+    attributes = [x for x in node.all_input_nodes if x.op == "get_attr"]
+    node.target, node.args, node.kwargs = call_region, tuple(inputs.values()), {}  # type: ignore[assignment]
+    for attribute in attributes:
+        if not attribute.users:
+            gm.graph.erase_node(attribute)

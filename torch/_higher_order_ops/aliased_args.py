@@ -1,0 +1,145 @@
+"""
+Finds the arguments of a mutating op that share memory.
+
+Note [Aliased arguments of a mutating op]
+The functional form of a mutating op runs the op on clones. If two arguments overlap and
+one is mutated, the op sees its own writes through the other, so they must be rebuilt as
+views of one clone. auto_functionalized_v2 does that for the mutated views of one base.
+Here we extend it to read-only arguments, and to aliases that autograd does not record as
+views: detach() makes those, and so does unpacking a saved tensor.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.types import IntLikeType
+
+
+@dataclass
+class Argument:
+    name: str
+    index: int | None  # in a list
+    tensor: Tensor
+    mutated: bool
+    base: Tensor  # what to rebuild it from
+
+
+def find_aliased_args(
+    op: torch._ops.OpOverload, kwargs: dict[str, Any]
+) -> list[Argument]:
+    """The arguments that are only right as views of one clone, each with that base."""
+    by_storage: dict[int, list[Argument]] = defaultdict(list)
+    for arg in _tensor_args(op, kwargs):
+        # A functional tensor's storage is that of the tensor that it wraps.
+        inner = getattr(arg.tensor, "elem", arg.tensor)
+        if inner.layout == torch.strided and torch._is_functional_tensor(inner):
+            by_storage[inner.untyped_storage()._cdata].append(arg)
+
+    aliased = []
+    for group in by_storage.values():
+        mutated = [arg for arg in group if arg.mutated]
+        if not any(_interfere(a, b) for a in mutated for b in group if a is not b):
+            continue
+        group = [
+            arg
+            for arg in group
+            if arg.mutated or any(_may_overlap(arg.tensor, m.tensor) for m in mutated)
+        ]
+        bases = [arg.base for arg in group]
+        common = next((b for b in bases if all(_covers(b, arg) for arg in group)), None)
+        if common is None:
+            names = " and ".join(dict.fromkeys(repr(arg.name) for arg in group))
+            raise RuntimeError(
+                f"Cannot compile this call of {op}: it mutates an argument, and {names} "
+                "may overlap in memory without being views of one tensor of one dtype. "
+                "Pass views of one tensor, or clone an argument."
+            )
+        for arg in group:
+            arg.base = common
+        aliased += group
+    return aliased
+
+
+def _tensor_args(
+    op: torch._ops.OpOverload, kwargs: dict[str, Any]
+) -> Iterator[Argument]:
+    from .auto_functionalize import get_base  # which imports this module
+
+    for info in op._schema.arguments:
+        value = kwargs[info.name]
+        mutated = info.alias_info is not None and info.alias_info.is_write
+        items = (
+            enumerate(value) if isinstance(value, (list, tuple)) else [(None, value)]
+        )
+        for index, tensor in items:
+            if isinstance(tensor, Tensor):
+                base = get_base(tensor)
+                base = tensor if base is None else base
+                yield Argument(info.name, index, tensor, mutated, base)
+
+
+def _interfere(mutated: Argument, other: Argument) -> bool:
+    if other.mutated and other.base is not mutated.base:
+        # Each base is written back whole, over the update of the other.
+        return _may_overlap(mutated.base, other.base)
+    return _may_overlap(mutated.tensor, other.tensor)
+
+
+def _holds(condition: Any) -> bool:
+    # symbolic_shapes imports sympy, which `import torch` must not.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def _extent(t: Tensor) -> tuple[IntLikeType, IntLikeType]:
+    """The first byte of a tensor in its storage, and the one after its last."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(t.size(), t.stride()))
+    start = t.storage_offset() * t.element_size()
+    return start, start + span * t.element_size()
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
+    if _holds(a.numel() * b.numel() == 0):
+        return False
+    if _holds(a_end <= b_start) or _holds(b_end <= a_start):
+        return False
+    return a.dtype != b.dtype or not any(_interleave(a, b, row) for row in a.stride())
+
+
+def _interleave(a: Tensor, b: Tensor, row: IntLikeType) -> bool:
+    """Whether they take different columns of the storage, cut into rows of this length."""
+    if not _holds(row > 1):
+        return False
+    a_width, b_width = (
+        1
+        + sum(
+            (n - 1) * s
+            for n, s in zip(t.size(), t.stride())
+            if not _holds(s % row == 0)
+        )
+        for t in (a, b)
+    )
+    gap = (b.storage_offset() - a.storage_offset()) % row
+    return _holds(a_width <= gap) and _holds(gap + b_width <= row)
+
+
+def _covers(base: Tensor, arg: Argument) -> bool:
+    from .auto_functionalize import is_alias  # which imports this module
+
+    if base.dtype != arg.tensor.dtype:
+        return False
+    if base is arg.base or (base.dim() == arg.base.dim() and is_alias(base, arg.base)):
+        return True
+    (start, end), (arg_start, arg_end) = _extent(base), _extent(arg.tensor)
+    return (
+        is_non_overlapping_and_dense_or_false(base)
+        and _holds(start <= arg_start)
+        and _holds(arg_end <= end)
+    )
