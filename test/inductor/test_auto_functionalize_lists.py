@@ -23,6 +23,18 @@ def double_and_shift_(x: Tensor) -> list[Tensor]:
 double_and_shift_.register_fake(lambda x: [torch.empty_like(x), torch.empty_like(x)])
 
 
+@torch.library.custom_op("lists_test::shift_", mutates_args=["xs"])
+def shift_(x: Tensor, xs: list[Tensor | None]) -> Tensor:
+    return x + len(xs)
+
+
+shift_.register_fake(lambda x, xs: torch.empty_like(x))
+
+
+def with_only_missing_entries(x):
+    return shift_(x, [None, None]) * 2
+
+
 def with_a_missing_entry(x):
     y = x + 1
     double_all_([None, x, y])
@@ -36,7 +48,9 @@ def with_a_returned_list(x):
 
 class TestListSignatures(TestCase):
     @parametrize(
-        "fn", [with_a_missing_entry, with_a_returned_list], lambda f: f.__name__
+        "fn",
+        [with_a_missing_entry, with_only_missing_entries, with_a_returned_list],
+        lambda f: f.__name__,
     )
     @parametrize("backend", ["aot_eager", "inductor"])
     @parametrize("v2", [False, True])

@@ -93,10 +93,10 @@ class Case:
 @st.composite
 def cases(draw):
     nesting = draw(st.sampled_from(list(NESTINGS)))
-    # Even with eager autograd, the backward of these bodies may not write to what the
-    # body was given, and that of any body cannot bring an effect of its own.
-    has_body = nesting in ("cond", "map")
-    sources = ["a", "b"] if has_body else ["a", "b", "buffer"]
+    # Even with eager autograd, the backward of a map may not write to what its body
+    # was given, and that of any body cannot bring an effect of its own.
+    has_body = nesting in ("cond", "map", "region")
+    sources = ["a", "b"] if nesting == "map" else ["a", "b", "buffer"]
     view = st.tuples(st.sampled_from(sources), st.sampled_from(list(VIEWS)))
 
     def parameter(mutated):
@@ -113,7 +113,7 @@ def cases(draw):
         *(draw(st.booleans()) for _ in range(3)),
         draw(st.integers(1, 2)),
         draw(st.booleans()),
-        draw(st.booleans()) and not has_body and nesting != "region",
+        draw(st.booleans()) and not has_body,
         nesting,
         *(draw(st.booleans()) for _ in range(3)),
     )
@@ -193,7 +193,13 @@ def define_model(library, case, log):
         return y if case.outputs == 1 else y[1]
 
     nested = NESTINGS[case.nesting](layer)
-    return lambda x, w, first, second: nested(x, layer(w, x, first), second)
+
+    def model(x, w, first, second):
+        # A reentrant checkpoint runs the backward of an unused input, unless compiled.
+        hidden = layer(w, x, first)
+        return nested(x if case.passes_bias else x + hidden / 8, hidden, second)
+
+    return model
 
 
 class TestCustomOpProperties(TestCase):
@@ -217,6 +223,7 @@ class TestCustomOpProperties(TestCase):
         log = []
         with (
             torch.library._scoped_library(next(NAMESPACES), "DEF") as library,
+            torch._dynamo.config.patch(inline_single_use_invoke_subgraph=False),
             torch._inductor.config.patch(enable_auto_functionalized_v2=case.v2),
         ):
             model = define_model(library, case, log)

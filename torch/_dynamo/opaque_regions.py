@@ -33,7 +33,7 @@ def with_opaque_regions(gm: GraphModule, prefix: str, hide: bool = True) -> Grap
     for node in regions:
         if "identifier" in node.kwargs:
             node.update_kwarg("identifier", f"{prefix}{node.kwargs['identifier']}")
-        else:
+        elif node.target is torch.ops.higher_order.invoke_subgraph:
             node.update_arg(1, f"{prefix}{node.args[1]}")
         if hide:
             _hide(result, node)
@@ -43,8 +43,10 @@ def with_opaque_regions(gm: GraphModule, prefix: str, hide: bool = True) -> Grap
 
 def _is_region(node: Node) -> bool:
     hops = torch.ops.higher_order
-    mutates = node.target is hops.auto_functionalized_v2
-    return (node.args[0] if mutates else node.target) is hops.invoke_subgraph
+    if node.target is hops.auto_functionalized_v2:
+        # Nor does Dynamo take any other body that mutates, such as a branch of cond.
+        return isinstance(node.args[0], torch._ops.HigherOrderOperator)
+    return node.target is hops.invoke_subgraph
 
 
 def _hide(gm: GraphModule, node: Node) -> None:
