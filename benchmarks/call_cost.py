@@ -1,7 +1,7 @@
 """What the series costs on each call, over stock torch.
 
-A stock and a patched process take turns. A process's memory layout alone
-moves these times by a percent or two, so the median is taken over several pairs.
+A stock and a patched process take turns on one core, and each turn gives a ratio. A
+process's memory layout alone moves it by a percent or two, so several pairs are run.
 """
 
 import argparse
@@ -85,6 +85,7 @@ ROUNDS = 60
 def serve() -> None:
     """Times a batch of calls for each line of input."""
     torch.set_num_threads(1)
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     for make in WORKLOADS.values():
         with contextlib.contextmanager(make)() as call:  # type: ignore[arg-type]
             timer = timeit.Timer(call, timer=time.process_time)
@@ -96,7 +97,7 @@ def serve() -> None:
 
 
 def measure() -> list[tuple[float, float]]:
-    """The stock and the patched time of each workload, from one pair of processes."""
+    """The stock time and the ratio of each workload, from one pair of processes."""
     with contextlib.ExitStack() as stack:
         workers = [
             stack.enter_context(
@@ -112,8 +113,9 @@ def measure() -> list[tuple[float, float]]:
         ]
         times = []
         for _ in WORKLOADS:
-            stock, patched = zip(*(map(sample, workers) for _ in range(ROUNDS)))
-            times.append((lower_quartile(stock), lower_quartile(patched)))
+            turns = [list(map(sample, workers)) for _ in range(ROUNDS)]
+            seconds = statistics.median(stock for stock, _ in turns)
+            times.append((seconds, statistics.median(b / a for a, b in turns)))
         return times
 
 
@@ -121,10 +123,6 @@ def sample(worker: "subprocess.Popen[bytes]") -> float:
     assert worker.stdin and worker.stdout
     worker.stdin.write(b"\n")
     return float(worker.stdout.readline())
-
-
-def lower_quartile(samples: tuple[float, ...]) -> float:
-    return statistics.quantiles(samples)[0]
 
 
 def main() -> None:
@@ -138,7 +136,7 @@ def main() -> None:
     print(f"\n{'Per call':46}{'Stock, µs':>10}{'Patched over stock':>20}{'Range':>14}")
     for title, pairs in zip(WORKLOADS, zip(*runs)):
         micros = statistics.median(stock for stock, _ in pairs) * 1e6
-        ratios = [patched / stock for stock, patched in pairs]
+        ratios = [ratio for _, ratio in pairs]
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
         print(f"{title:46}{micros:10.1f}{statistics.median(ratios):20.3f}{spread:>14}")
 

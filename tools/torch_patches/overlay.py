@@ -7,6 +7,7 @@ site-packages/torch-patches/
     ID/torch/                       absent if the manifest names a work tree
 """
 
+import compileall
 import contextlib
 import json
 import shutil
@@ -119,6 +120,9 @@ def _switch(
         "patches": [{"name": p.name, "subject": p.subject} for p in patches or ()],
     }
     replace_file(folder / "manifest.json", json.dumps(state, indent=2).encode())
+    # Under PYTHONDONTWRITEBYTECODE, every interpreter would compile the hook again.
+    for module in ("__init__.py", "hook.py"):
+        compileall.compile_file(Path(__file__).with_name(module), quiet=2)
     start_up = _START_UP.format(home=str(HOME))
     replace_file(_PTH, f"import sys; exec({start_up!a}, {{}})\n".encode())
     link = folder / "link"

@@ -92,6 +92,8 @@ def _copy(
     rows = csv.writer(record, lineterminator="\n")
 
     def add(name: str, content: IO[bytes], size: int, attributes: int) -> str:
+        """Writes a file and its row of the RECORD, and returns its hash."""
+        name = re.sub(f"^{re.escape(old_info)}", new_info, name)
         entry = zipfile.ZipInfo(name)  # dated 1980, so that every run gives these bytes
         entry.compress_type, entry.file_size = zipfile.ZIP_DEFLATED, size
         entry.external_attr = attributes
@@ -101,7 +103,9 @@ def _copy(
                 file.write(chunk)
                 digest.update(chunk)
                 progress.advance(len(chunk))
-        return install.record_hash("sha256", digest.digest())
+        written = install.record_hash("sha256", digest.digest())
+        rows.writerow([name, written, size])
+        return written
 
     def verify(name: str, actual: str) -> None:
         if expected.get(name, "").startswith("sha256=") and expected[name] != actual:
@@ -109,27 +113,16 @@ def _copy(
 
     regular = 0o100644 << 16
     for name in names:
-        new_name = re.sub(f"^{re.escape(old_info)}", new_info, name)
         old = entries.get(name)
-        attributes = old.external_attr if old else regular
         if old and name not in changes:
             with source.open(old) as content:
-                size, written = (
-                    old.file_size,
-                    add(new_name, content, old.file_size, attributes),
-                )
-            verify(name, written)
-        else:
-            if old:
-                digest = hashlib.sha256(source.read(old)).digest()
-                verify(name, install.record_hash("sha256", digest))
-            if (new := changes[name]) is None:
-                continue
-            size, written = (
-                len(new),
-                add(new_name, io.BytesIO(new), len(new), attributes),
-            )
-        rows.writerow([new_name, written, size])
+                verify(name, add(name, content, old.file_size, old.external_attr))
+            continue
+        if old:
+            digest = hashlib.sha256(source.read(old)).digest()
+            verify(name, install.record_hash("sha256", digest))
+        if (new := changes[name]) is not None:
+            add(name, io.BytesIO(new), len(new), old.external_attr if old else regular)
     rows.writerow([f"{new_info}/RECORD", "", ""])
     text = record.getvalue().encode()
     add(f"{new_info}/RECORD", io.BytesIO(text), len(text), regular)

@@ -60,7 +60,6 @@ class UndefinedGrads:
         source: Any = node.args[0] if node.target is operator.getitem else None
         if isinstance(source, Node) and source.target is call_hook:
             given: Any = source.args[1]
-            return (
-                self._size(given[node.args[1]]) if isinstance(given, Sequence) else None
-            )
+            index: Any = node.args[1]
+            return self._size(given[index]) if isinstance(given, Sequence) else None
         return self._sizes.get(node)

@@ -41,9 +41,7 @@ class ForwardOutputs:
 
     def __init__(self) -> None:
         # For each output: itself, its version, its value, and the value of its base.
-        self._records: list[
-            tuple[FunctionalTensor, int, torch.Tensor, torch.Tensor]
-        ] = []
+        self._records: list[tuple[FunctionalTensor, int, Any, Any]] = []
 
     def record(self, outs: Sequence[Any]) -> None:
         self._records = [
@@ -65,7 +63,7 @@ class ForwardOutputs:
             old_values[id(out)] = value
             if _storage(out) not in written:
                 written.add(_storage(out))
-                new_value = from_fun(_base(out))
+                new_value: Any = from_fun(_base(out))
                 with torch.no_grad(), _proxy_tensor_disable_update_tensor_tracker():
                     base_value.copy_(new_value)
         return tree_map(lambda out: old_values.get(id(out), out), outs)
