@@ -17,6 +17,9 @@ switch stays off except while one compiled backward is starting:
    off and the lock is released. No user code runs under the lock, and a backward
    that is started from now on, by this one or by another thread, is eager.
 
+The engine gets the Python method that does this with the first scope. Until then, a
+backward only lists its thread.
+
 This is apart from compiled_autograd.py because Dynamo inlines that module.
 """
 
@@ -30,12 +33,13 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
-from torch.autograd.variable import _run_in_cpp, _set_router, _threads_in_backward
+from torch.autograd.variable import _ExecutionEngine, _threads_in_backward
 
 from . import config
 
 
 _C = torch._C._dynamo.compiled_autograd
+_run_in_cpp = torch._C._ImperativeEngine.run_backward
 
 CompilerFn = Callable[[torch.fx.GraphModule], Callable[..., Any]]
 
@@ -212,7 +216,7 @@ def _prepare() -> None:
     from . import compiled_autograd  # which imports this module
 
     # Until now, a backward has not had to ask.
-    _set_router(_route_backward)
+    _ExecutionEngine.run_backward = _run_backward  # type: ignore[assignment]
     # The import stores state in the thread, so it must precede the backward. It is
     # deferred because of circular dependencies.
     if torch.cuda.is_available():
@@ -225,6 +229,16 @@ def _begin_capture() -> Any:
     run = take_over()
     instance = torch._dynamo.compiled_autograd.AutogradCompilerInstance
     return instance(run.scope.compiler_fn)  # type: ignore[arg-type]
+
+
+def _run_backward(engine: Any, *args: Any, **kwargs: Any) -> Any:
+    # Some libraries call the engine directly, so the thread may not be listed yet.
+    thread = get_ident()
+    _threads_in_backward.append(thread)
+    try:
+        return _route_backward(engine, thread, args, kwargs)
+    finally:
+        _threads_in_backward.remove(thread)
 
 
 def _route_backward(engine: Any, thread: int, args: Any, kwargs: Any) -> Any:
