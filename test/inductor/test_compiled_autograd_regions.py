@@ -38,7 +38,9 @@ mutating = nested_compile_region(lambda x, buffer: sin(x, buffer) * 2)
 
 MODELS = {
     "plain": lambda x, w, b, c: plain(plain(x, w), w),
-    "aliasing": lambda x, w, b, c: passes_its_gradient_on(x * x, w),
+    "aliasing": lambda x, w, b, c: passes_its_gradient_on(
+        passes_its_gradient_on(x * x, w).sin(), w
+    ),
     "mutating": lambda x, w, b, c: mutating(mutating(x * w, b), c),
     "mutating_cond": lambda x, w, b, c: torch.cond(
         x.sum() > 0, lambda t, u: sin(t, u), lambda t, u: -t, (x * w, b)
