@@ -32,10 +32,16 @@ format: setup
 	$(BIN)/ruff check --quiet --fix-only
 	$(BIN)/ruff format --quiet
 
+# ARGS go to the last one, as in ARGS="--device cuda".
 bench: setup
 	$(BIN)/python benchmarks/overlay_cost.py
 	$(BIN)/python benchmarks/call_cost.py
 	$(BIN)/python benchmarks/attention_gain.py
+	TORCH_PATCHES=off $(BIN)/python benchmarks/export_cost.py --retrace 100
+	$(BIN)/python benchmarks/export_cost.py
+	TORCH_PATCHES=off $(BIN)/python benchmarks/op_call.py
+	$(BIN)/python benchmarks/op_call.py
+	$(BIN)/python benchmarks/training_speed.py $(ARGS)
 
 # FILES and PATCHES choose what to check. PYTORCH names a checkout to take tests from.
 test-upstream: setup

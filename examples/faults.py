@@ -123,6 +123,22 @@ def _() -> Pair:
     return torch.export.export(first, inputs).module()(*inputs), first(*inputs)
 
 
+@fault("Re-export with check_guards=False")
+def _() -> Pair:
+    class Parity(torch.nn.Module):
+        def forward(self, x: Tensor) -> Tensor:
+            return x + x.shape[0] % 2 if x.shape[0] % 2 else -x
+
+    example, shapes = (torch.ones(4),), ({0: torch.export.Dim.AUTO},)
+    first = torch.export.export(Parity(), example, dynamic_shapes=shapes)
+    module = first.module(check_guards=False)
+    again = torch.export.export(module, example, dynamic_shapes=shapes).module()
+    try:
+        return again(torch.ones(3)), Parity()(torch.ones(3))
+    except AssertionError as refusal:  # as the first export refuses it
+        return "Guard failed" in str(refusal), True
+
+
 @fault("del ctx.x in a backward")
 def _() -> Pair:
     def releasing(ctx: Any, grad: Tensor) -> Tensor:
@@ -132,6 +148,17 @@ def _() -> Pair:
 
     op = op_with_state(releasing)
     return both(lambda: gradient(op, 2))
+
+
+@fault("Checkpoint under fullgraph=True")
+def _() -> Pair:
+    def model(x: Tensor) -> Tensor:
+        return checkpoint(lambda t: t.sin().exp(), x, use_reentrant=False)
+
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    with compiled_autograd._enable(compiler, dynamic=False):
+        actual = gradient(model, 2)
+    return actual, gradient(model, 2)
 
 
 def control_flow(name: str, model: Callable[[Tensor], Tensor]) -> None:

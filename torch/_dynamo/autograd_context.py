@@ -11,6 +11,7 @@ from torch.utils._contextlib import context_decorator
 
 from . import autograd_scope, config
 from .autograd_scope import CompilerFn, Scope
+from .eval_frame import OptimizedModule
 
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -93,11 +94,25 @@ class CompiledVersions:
             raise AssertionError("compiled autograd is off in this scope")
         if scope.owner is None:
             if self._shared is None:
-                self._shared = compiler_fn(self._graph)
+                self._shared = self._compile(compiler_fn)
             return self._shared
         for known, compiled_fn in self._own:
             if known == compiler_fn:
                 return compiled_fn
-        compiled_fn = compiler_fn(self._graph)
+        compiled_fn = self._compile(compiler_fn)
         self._own.append((compiler_fn, compiled_fn))
         return compiled_fn
+
+    def _compile(self, compiler_fn: CompilerFn) -> Callable[..., Any]:
+        compiled = compiler_fn(self._graph)
+        if (
+            type(compiled) is OptimizedModule
+            and compiled._orig_mod is self._graph
+            and not any(
+                m._forward_pre_hooks or m._forward_hooks
+                for m in (compiled, self._graph)
+            )
+        ):
+            # Two Module.__call__ with no hooks to run are a tenth of a small backward.
+            return compiled.dynamo_ctx(self._graph.forward)
+        return compiled

@@ -119,8 +119,6 @@ def _run_eagerly_in_this_mode(frame: DynamoFrameType) -> ConvertFrameReturn:
     guards = GuardManagerWrapper()
     guards.add_fullgraph_guard(False)
     guards.global_scope, guards.closure_vars = {"G": frame.f_globals}, {}
-    # skip_guard_eval_unsafe passes over entries that have no differing guard.
-    guards.diff_guard_sources.add(guards.root.get_source())
     guards.finalize()
     compile_id = CompileId(frame_id=-1, frame_compile_id=0)
     # A copy, since the code object owns its entries and would never be freed.

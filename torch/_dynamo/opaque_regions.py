@@ -1,4 +1,4 @@
-"""Carries the nested compile regions of an AOTAutograd backward past Dynamo."""
+"""Carries the higher order ops that Dynamo refuses from an AOTAutograd backward past it."""
 
 from typing import Any
 
@@ -9,20 +9,21 @@ from torch.fx import Graph, GraphModule, Node
 
 def with_opaque_regions(gm: GraphModule, prefix: str, hide: bool = True) -> GraphModule:
     """
-    Puts each call of invoke_subgraph into a function that Dynamo does not look into.
+    Puts each call of invoke_subgraph, and of any higher order op whose body mutates, into
+    a function that Dynamo does not look into.
 
-    Dynamo refuses that op, and has no need to trace a region a second time. AOTAutograd
+    Dynamo refuses those ops, and has no need to trace a body a second time. AOTAutograd
     sees the op again, and still compiles all calls with one identifier once. Identifiers
     are unique only within `gm`, so they get the prefix.
     """
     modules = [m for m in gm.modules() if isinstance(m, GraphModule)]
-    if not any(_is_region(node) for m in modules for node in m.graph.nodes):
+    if not any(_is_refused(node) for m in modules for node in m.graph.nodes):
         return gm
 
     graph = Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
     result = GraphModule(gm, graph)
-    regions = [node for node in graph.nodes if _is_region(node)]
+    regions = [node for node in graph.nodes if _is_refused(node)]
     bodies = {
         n.target for r in regions for n in r.all_input_nodes if n.op == "get_attr"
     }
@@ -41,10 +42,9 @@ def with_opaque_regions(gm: GraphModule, prefix: str, hide: bool = True) -> Grap
     return result
 
 
-def _is_region(node: Node) -> bool:
+def _is_refused(node: Node) -> bool:
     hops = torch.ops.higher_order
     if node.target is hops.auto_functionalized_v2:
-        # Nor does Dynamo take any other body that mutates, such as a branch of cond.
         return isinstance(node.args[0], torch._ops.HigherOrderOperator)
     return node.target is hops.invoke_subgraph
 

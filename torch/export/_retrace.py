@@ -1,6 +1,8 @@
 """Traces a GraphModule node by node, which carries each node's metadata over."""
 
+import contextlib
 import inspect
+from collections.abc import Generator
 from typing import Any, cast
 
 import torch
@@ -13,6 +15,13 @@ def call_with_interpreter(
     interpreter: torch.fx.Interpreter, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Calls the interpreter's module, hooks and all, with it in place of forward."""
+    with interpreted(interpreter):
+        return interpreter.module(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def interpreted(interpreter: torch.fx.Interpreter) -> Generator[None, None, None]:
+    """In here, the interpreter takes the place of its module's forward."""
     module = interpreter.module
     _LazyGraphModule.force_recompile(module)  # type: ignore[arg-type]
     graph = cast(torch.fx.Graph, interpreter.graph)
@@ -30,7 +39,7 @@ def call_with_interpreter(
     own = {"forward": vars(module)["forward"]} if "forward" in vars(module) else {}
     vars(module)["forward"] = forward
     try:
-        return module(*args, **kwargs)
+        yield
     finally:
         del vars(module)["forward"]
         vars(module).update(own)

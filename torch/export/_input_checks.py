@@ -1,0 +1,249 @@
+"""
+The checks that an exported module makes on its flat inputs.
+
+Note [Input checks of an exported module]
+The graph is right only for inputs that meet the constraints of its export. They are kept
+in one InputChecks, as conditions on flat inputs, and run by the graph's _guards_fn or,
+where the graph has none, by a hook. They are plain Python. So whatever traces the module
+traces them too, and takes them over as guards, or as runtime assertions where a size
+depends on data. That is what keeps a second export from accepting more than the first.
+"""
+
+import ast
+import functools
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+import sympy
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Node, Proxy
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    guard_or_true,
+    SYMPY_INTERP,
+)
+
+from ._guard_sources import (
+    flat_source,
+    input_names,
+    inputs_of,
+    rename_inputs,
+    user_inputs,
+)
+
+
+if TYPE_CHECKING:
+    from .exported_program import ExportedProgram
+
+
+# Inputs of these types are real values and no containers.
+PLAIN_TYPES = frozenset(
+    {torch.Tensor, torch.nn.Parameter, int, float, bool, str, type(None)}
+)
+
+
+class Check(NamedTuple):
+    # See Note [Guards name inputs by flat index]. The value that the input i had at
+    # export is constants[i], so that no text of the user's becomes code.
+    condition: str
+    message: str
+
+
+class InputChecks:
+    """See Note [Input checks of an exported module]"""
+
+    def __init__(
+        self,
+        checks: Sequence[Check],
+        constants: dict[int, object],
+        num_inputs: int,
+        enabled: bool = True,
+    ) -> None:
+        self.checks = checks
+        self.constants = constants
+        self.num_inputs = num_inputs
+        self.enabled = enabled
+        self._hold, self._enforce = _compile(checks, constants, num_inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InputChecks, (self.checks, self.constants, self.num_inputs, self.enabled)
+
+    def run(self, inputs: Sequence[Any]) -> None:
+        if not self.enabled:
+            return
+        if is_dynamo_compiling():
+            self._enforce(*inputs)
+        elif not (PLAIN_TYPES.issuperset(map(type, inputs)) and self._hold(*inputs)):
+            # A tracer takes the checks from the ShapeEnv, and needs no nodes for them.
+            with disable_proxy_modes_tracing():
+                self._enforce(*inputs)
+
+
+def make_input_checks(ep: "ExportedProgram", exact: bool) -> InputChecks:
+    """
+    `exact` adds what _check_input_constraints_for_graph asks beyond the needs of the
+    graph: the very type of each constant, and the form of each derived dim.
+    """
+    from ._unlift import _get_input_guards_for_graph  # which imports this module
+
+    nodes, names = user_inputs(ep), input_names(ep)
+    checks, constants = [], {}
+    for i, node in enumerate(nodes):
+        if "val" not in node.meta:
+            continue
+        value = node.meta["val"]
+        if isinstance(value, (int, float, str)):
+            constants[i] = value
+        for condition, text in _value_checks(i, names[i], value, exact):
+            checks.append(Check(condition, f"Guard failed: {text}"))
+
+    guards = _get_input_guards_for_graph(nodes, ep.range_constraints) + ep._guards_code
+    if exact:
+        guards += _derived_dim_guards(nodes)
+    for guard in dict.fromkeys(guards):
+        text = _without_parentheses(rename_inputs(guard, names.__getitem__))
+        checks.append(Check(guard, f"Guard failed: {text}"))
+    return InputChecks(checks, constants, len(nodes))
+
+
+def _value_checks(
+    index: int, name: str, value: object, exact: bool
+) -> Iterator[tuple[str, str]]:
+    """The condition and the text of each check that is not about a size."""
+    source, constant = flat_source(index), f"constants[{index}]"
+    if isinstance(value, torch.Tensor):
+        rank = value.dim()
+        yield f"getattr({source}, 'ndim', 0) == {rank}", f"{name}.dim() == {rank}"
+        if rank == 0:
+            # A number does for a scalar tensor.
+            kind = "is_tensor" if exact else "is_not_none"
+            yield f"{kind}({source})", f"{name} is a tensor"
+    elif value is None:
+        yield f"is_none({source})", f"{name} is None"
+    elif isinstance(value, (int, torch.SymInt)):
+        yield f"is_not_float({source})", f"{name} is an int"
+
+    if isinstance(value, (int, float, str)):
+        if exact:
+            yield (
+                f"has_type({source}, {constant})",
+                f"{name} is a {type(value).__name__}",
+            )
+        if isinstance(value, float) and math.isnan(value):
+            yield f"{source} != {source}", f"math.isnan({name})"
+        else:
+            yield f"{source} == {constant}", f"{name} == {value!r}"
+
+
+def _derived_dim_guards(nodes: Sequence[Node]) -> Iterator[str]:
+    """Each size a*s + b must give the same whole s."""
+    roots: dict[sympy.Expr, str] = {}
+    for i, node in enumerate(nodes):
+        for dim, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            if not isinstance(size, torch.SymInt):
+                continue
+            expr: Any = size.node.expr
+            offset, rest = expr.as_coeff_Add()
+            factor, symbol = rest.as_coeff_Mul()
+            if not symbol.is_Symbol:
+                continue
+            root = f"{flat_source(i)}.size()[{dim}]"
+            if offset != 0:
+                root = f"({root} + {-offset})"
+            if factor != 1:
+                yield f"{root} % {factor} == 0"
+                root = f"{root} // {factor}"
+            if roots.setdefault(symbol, root) != root:
+                yield f"{root} == {roots[symbol]}"
+
+
+def _without_parentheses(text: str) -> str:
+    try:
+        return ast.unparse(ast.parse(text, mode="eval"))
+    except SyntaxError:  # the repr of a key need not be Python
+        return text
+    except RecursionError as e:  # a sum of very many sizes
+        warnings.warn(f"ast.unparse failed for guard expression: {e}", stacklevel=2)
+        return text
+
+
+def _compile(
+    checks: Sequence[Check], constants: dict[int, object], num_inputs: int
+) -> tuple[Callable[..., bool], Callable[..., None]]:
+    """One function that only answers, for real inputs, and one that raises."""
+    arguments = ", ".join(f"arg{i}" for i in range(num_inputs))
+    hold, enforce = [f"def hold({arguments}):"], [f"def enforce({arguments}):"]
+    sized: set[int] = set()
+    for n, (condition, _) in enumerate(checks):
+        code = rename_inputs(condition, "arg{}".format)
+        for i in inputs_of(condition):
+            if f"arg{i}.size()" in code:
+                code = code.replace(f"arg{i}.size()", f"size{i}")
+                if i not in sized:
+                    sized.add(i)
+                    hold.append(f"size{i} = arg{i}.shape")
+                    enforce.append(f"size{i} = arg{i}.size()")
+        hold.append(f"if not ({code}): return False")
+        enforce.append(f"holds = {_without_short_circuits(code)}")
+        enforce.append(f"if holds is not True: require(holds, messages[{n}])")
+
+    scope: dict[str, Any] = {
+        **SYMPY_INTERP,
+        **_HELPERS,
+        "inf": math.inf,
+        "constants": constants,
+        "messages": [check.message for check in checks],
+    }
+    for lines in ([*hold, "return True"], [*enforce, "return"]):
+        exec("\n    ".join(lines), scope)
+    return scope["hold"], scope["enforce"]
+
+
+def _without_short_circuits(code: str) -> str:
+    """A trace of `a or b` would guard on `a` alone, and so narrow the inputs."""
+
+    class Rewrite(ast.NodeTransformer):
+        def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+            self.generic_visit(node)
+            op = ast.BitOr() if isinstance(node.op, ast.Or) else ast.BitAnd()
+            return functools.reduce(lambda a, b: ast.BinOp(a, op, b), node.values)
+
+    if " or " not in code and " and " not in code:
+        return code
+    return ast.unparse(Rewrite().visit(ast.parse(code, mode="eval")))
+
+
+def _require(holds: Any, message: str) -> None:
+    if not isinstance(holds, (bool, torch.SymBool)):  # under fx or jit tracing
+        torch._assert(holds, message)
+    elif not guard_or_false(holds):
+        torch._assert(guard_or_true(holds), message)
+        torch._check(holds)  # It depends on data, and becomes a runtime assertion.
+
+
+def _is_float(x: object) -> bool:
+    if isinstance(x, torch.Tensor):
+        return x.is_floating_point()
+    return not isinstance(x, int) and (
+        isinstance(x, (float, torch.SymFloat))
+        or (isinstance(x, numbers.Number) and not isinstance(x, numbers.Integral))
+    )
+
+
+# A Proxy may stand for anything.
+_HELPERS: dict[str, Callable[..., object]] = {
+    "require": _require,
+    "is_none": lambda x: x is None or isinstance(x, Proxy),
+    "is_not_none": lambda x: x is not None,
+    "is_not_float": lambda x: not _is_float(x),
+    "is_tensor": lambda x: isinstance(x, (torch.Tensor, Proxy)),
+    "has_type": lambda x, like: (
+        type(x) is type(like) or isinstance(x, (torch.SymInt, Proxy))
+    ),
+}

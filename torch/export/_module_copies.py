@@ -1,0 +1,109 @@
+"""
+Copies and pickles an exported module whole.
+
+GraphModule rebuilds a copy from what its graph refers to, which drops hooks and turns
+constants into buffers. It pickles only its code, and traces that again on loading, which
+drops the calling convention and the metadata that a second export needs.
+"""
+
+import copy
+import dataclasses
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+from torch.fx.node import map_aggregate
+
+
+# The rest holds fake tensors, or whatever a pass has left there.
+_PICKLED_META = ("custom", "nn_module_stack", "stack_trace", "torch_fn", "training")
+
+
+def restore(module: GraphModule, state: dict[str, Any]) -> None:
+    """Initializes a module from the __dict__ of another."""
+    vars(module).update(state)
+    type(module).__name__ = "GraphModule"
+    module.graph = state["_graph"]
+
+
+def shallow_copy(module: GraphModule) -> GraphModule:
+    # Tables of attributes and hooks are its own, and what is in them is shared.
+    state = {
+        name: copy.copy(value) if isinstance(value, (dict, set)) else value
+        for name, value in vars(module).items()
+    }
+    result = type(module).__new__(type(module))
+    restore(result, state)
+    return result
+
+
+def reduce(module: GraphModule) -> tuple[Any, ...]:
+    cls = next(c for c in type(module).__mro__ if "<locals>" not in c.__qualname__)
+    state = dict(vars(module))
+    state["_graph"] = _Reduced(_reduce_graph(module.graph))
+    state["_modules"] = {
+        name: _Reduced(reduce(child)) if isinstance(child, GraphModule) else child
+        for name, child in module._modules.items()
+    }
+    state["meta"] = _picklable(module.meta)
+    state["shape_env"] = None
+    return _allocate, (cls,), state, None, None, restore
+
+
+class _Reduced:
+    """Is unpickled as what the given result of a __reduce__ describes."""
+
+    def __init__(self, reduction: tuple[Any, ...]) -> None:
+        self.reduction = reduction
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.reduction
+
+
+@dataclasses.dataclass
+class _NodeName:
+    name: str
+
+
+def _allocate(cls: type[GraphModule]) -> GraphModule:
+    return cls.__new__(cls)
+
+
+def _picklable(meta: dict[str, Any]) -> dict[str, Any]:
+    return {key: meta[key] for key in _PICKLED_META if key in meta}
+
+
+def _find_op(path: str) -> Any:
+    return operator.attrgetter(path)(torch.ops)
+
+
+def _by_name(value: Any) -> Any:
+    if isinstance(value, torch.fx.Node):
+        return _NodeName(value.name)
+    if isinstance(value, torch._ops.HigherOrderOperator):
+        return _Reduced((_find_op, (f"{value.namespace}.{value.name()}",)))
+    if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return _Reduced((_find_op, (str(value),)))
+    return value
+
+
+def _reduce_graph(graph: Graph) -> tuple[Any, ...]:
+    nodes = []
+    for node in graph.nodes:
+        arguments = map_aggregate((node.args, node.kwargs), _by_name)
+        meta = _picklable(node.meta)
+        nodes.append((node.op, node.name, _by_name(node.target), arguments, meta))
+    return _build_graph, (nodes, graph._codegen)
+
+
+def _build_graph(nodes: list[Any], codegen: torch.fx.graph.CodeGen) -> Graph:
+    graph, by_name = Graph(), {}
+    for op, name, target, arguments, meta in nodes:
+        args, kwargs = map_aggregate(
+            arguments, lambda x: by_name[x.name] if isinstance(x, _NodeName) else x
+        )
+        by_name[name] = graph.create_node(op, target, args, kwargs, name)
+        by_name[name].meta = meta
+    graph.set_codegen(codegen)
+    return graph

@@ -1,0 +1,64 @@
+"""
+Keeps the module paths of an exported module that is traced as part of a larger one.
+
+Its nodes have their nn_module_stack from the first export, relative to its own root, and
+its submodules only hold state and are never called. So a tracer learns nothing about
+them by watching calls, and instead puts each node's stack under the current one.
+"""
+
+import contextlib
+from collections.abc import Generator
+from typing import Any
+
+import torch
+
+from ._retrace import interpreted
+
+
+# The key of each call, to its path and its class
+ModuleStack = dict[str, tuple[str, Any]]
+
+
+class NestedStacks:
+    """Translates the stacks of one call of an exported module, the last in `outer`."""
+
+    def __init__(self, outer: ModuleStack, num_calls: dict[str, int]) -> None:
+        self.outer = dict(outer)
+        self.num_calls = num_calls
+        self.keys: dict[str, str] = {}
+
+    def nest(self, inner: ModuleStack | None) -> ModuleStack:
+        stack = self.outer.copy()
+        root_key, (root, _) = next(reversed(stack.items()))
+        for key, (path, cls) in (inner or {}).items():
+            if not path:
+                stack[root_key] = (root, cls)
+                continue
+            path = f"{root}.{path}"
+            if key not in self.keys:
+                # unflatten() tells the calls of one module apart by this suffix.
+                calls = self.num_calls.get(path, 0)
+                self.num_calls[path] = calls + 1
+                self.keys[key] = f"{path}@{calls}" if calls else path
+            stack[self.keys[key]] = (path, cls)
+        return stack
+
+
+@contextlib.contextmanager
+def interpreted_under(
+    module: torch.fx.GraphModule, stacks: NestedStacks
+) -> Generator[None, None, None]:
+    """In here, a call of the module traces its nodes with their stacks nested."""
+    graphs = (m.graph for m in module.modules() if isinstance(m, torch.fx.GraphModule))
+    metas = {node: node.meta for graph in graphs for node in graph.nodes}
+    try:
+        for node, meta in metas.items():
+            inner = meta.get("nn_module_stack") if node.op == "call_function" else None
+            node.meta = {**meta, "nn_module_stack": stacks.nest(inner)}
+        interpreter = torch.fx.Interpreter(module)
+        interpreter.extra_traceback = False
+        with interpreted(interpreter):
+            yield
+    finally:
+        for node, meta in metas.items():
+            node.meta = meta
