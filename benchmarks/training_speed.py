@@ -12,9 +12,11 @@ import os
 import statistics
 import tempfile
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from training_chart import draw
 from training_workloads import WORKLOADS
@@ -65,11 +67,11 @@ class Trial:
     def peak_bytes(self) -> int:
         """The most that a step has allocated at one time."""
         self.model.zero_grad()
-        with torch.autograd.profiler.profile(
+        profile: Any = torch.autograd.profiler.profile(
             profile_memory=True, use_kineto=True
-        ) as profile:
+        )
+        with profile:
             self.step()
-        assert profile.kineto_results is not None
         changes = sorted(
             (event.start_ns(), event.nbytes())
             for event in profile.kineto_results.events()
@@ -95,6 +97,7 @@ def start_process() -> None:
     """Pays for the imports and for Inductor's look at the machine."""
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     torch.compile(torch.cos)(torch.ones(64))
 
 
@@ -168,6 +171,7 @@ def main() -> None:
         by_state: dict[str, ProcessPoolExecutor] = {}
         for state in dict.fromkeys(VARIANTS[variant] for variant in args.variants):
             os.environ["TORCH_PATCHES"] = state
+            os.environ["KINETO_LOG_LEVEL"] = "6"  # silent
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = stack.enter_context(
                 tempfile.TemporaryDirectory()
             )
@@ -177,7 +181,8 @@ def main() -> None:
         pools = {variant: by_state[VARIANTS[variant]] for variant in args.variants}
 
         print(
-            f"\n{'Over eager':34}{'Depth':>6}  {'':14}{'Time':>6}{'Memory':>8}{'Compile, s':>12}{'Graphs':>8}"
+            f"\n{'Over eager':34}{'Depth':>6}  {'':14}{'Time':>6}{'Memory':>8}"
+            f"{'Compile, s':>12}{'Graphs':>8}"
         )
         times = {}
         for scale, workload in itertools.product(args.scales, args.workloads):
@@ -186,7 +191,8 @@ def main() -> None:
             for variant, r in results.items():
                 print(
                     f"{workload:34}{depth:6}  {variant:14}{r.time:6.2f}{r.memory:8.2f}"
-                    f"{r.compile_seconds:12.1f}{r.graphs:8}{'' if r.right else '  WRONG GRADIENTS'}",
+                    f"{r.compile_seconds:12.1f}{r.graphs:8}",
+                    "" if r.right else "WRONG GRADIENTS",
                     flush=True,
                 )
             if scale == args.scales[0]:

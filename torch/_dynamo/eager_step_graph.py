@@ -77,7 +77,7 @@ class SplitGraph:
     def __init__(self, gm: GraphModule, saved: Mapping[int, Saved]) -> None:
         """`saved` is keyed by the index into the graph's packed_data."""
         nodes: list[Any] = list(gm.graph.nodes)
-        self._saved = {
+        self.saved = {
             n: saved[n.args[1].args[1]]
             for n in nodes
             if is_unpack(n) and n.args[1].args[1] in saved
@@ -115,7 +115,7 @@ class SplitGraph:
         return kept
 
     def _choose_eager(self, nodes: list[Node]) -> set[Node]:
-        eager = set(self._saved)
+        eager = set(self.saved)
         python = (call_backward, call_hook)
         if all(n.target not in python or is_unpack(n) for n in nodes):
             return eager
@@ -161,8 +161,8 @@ class SplitGraph:
 
     def _add_step(self) -> None:
         # One recomputation gives all the tensors of a block.
-        blocks = {self._saved[n].block for n in self._pending if n in self._saved}
-        for node, saved in self._saved.items():
+        blocks = {self.saved[n].block for n in self._pending if n in self.saved}
+        for node, saved in self.saved.items():
             if saved.block in blocks and node not in self._done:
                 self._pending[node] = None
         nodes = list(self._pending)
@@ -190,7 +190,7 @@ class SplitGraph:
         )
         for i, node in enumerate(results):
             self._copies[node] = self._graph.call_function(operator.getitem, (call, i))
-            if node not in self._saved:
+            if node not in self.saved:
                 self.origins[node] = frozenset([node])
         self.steps.append(Step(nodes, args, results))
 
@@ -204,9 +204,9 @@ class SplitGraph:
             return None
         if node not in self._eager:
             return call(eager_step_op.layout_like, node)
-        if node in self._saved:
+        if node in self.saved:
             return call(
-                eager_step_op.saved_layout, node.args[1], self._saved[node].device
+                eager_step_op.saved_layout, node.args[1], self.saved[node].device
             )
         if node.target is call_hook and node.kwargs["hook_type"] == "tensor_pre_hook":
             return self._layout(node.args[1])

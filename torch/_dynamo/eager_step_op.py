@@ -112,14 +112,15 @@ def _conform(tensor: Tensor | None, layout: Layout) -> Tensor:
             f"Compiled autograd expected a tensor of size {size} from a checkpoint or a "
             f"hook, but got one of size {list(tensor.size())}."
         )
-    tensor = tensor.resolve_conj().resolve_neg()
     if (
         tensor.layout != torch.strided
         or tensor.dtype != dtype
         or list(tensor.stride()) != stride
+        or tensor.is_conj()
+        or tensor.is_neg()
     ):
         return _allocate(layout).copy_(tensor.to_dense())
-    if tensor.storage_offset() * tensor.element_size() % 16:
+    if tensor.data_ptr() % 16:
         span = (
             1 + sum((n - 1) * s for n, s in zip(size, stride)) if tensor.numel() else 0
         )

@@ -7,6 +7,7 @@ See Note [Eager steps in a compiled backward].
 import functools
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.fx.immutable_collections import immutable_list
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import _Holder
 
-from . import eager_step_op
+from . import eager_step_op, untraced_backward
 from .autograd_context import CompiledVersions
 from .autograd_scope import Scope
 from .compiled_autograd import compiled_autograd_log
@@ -88,10 +89,14 @@ class _Plan:
         self.versions = CompiledVersions(self.split.module)
         self.placeholders = graph.graph.find_nodes(op="placeholder")
         self.outputs: Any = graph.graph.output_node().args[0]
-        steps = self.split.steps
-        self.uses = Counter(
-            s for t in steps for n in t.nodes for s in n.all_input_nodes
-        )
+        # Each step as runs of nodes, with whether they unpack what a checkpoint saved
+        steps, is_saved = self.split.steps, self.split.saved.__contains__
+        self.runs = [
+            [(unpacks, list(run)) for unpacks, run in groupby(step.nodes, is_saved)]
+            for step in steps
+        ]
+        others = (n for step in steps for n in step.nodes if not is_saved(n))
+        self.uses = Counter(source for n in others for source in n.all_input_nodes)
         self.uses.update(node for step in steps for node in step.results)
         self.inputs = list(filter(is_input, self.uses))
 
@@ -116,7 +121,8 @@ class _State:
     """One run of the steps. It holds each value for just as long as one needs it."""
 
     def __init__(self, plan: _Plan, args: Sequence[Any]) -> None:
-        self.split = plan.split
+        self.split, self.runs = plan.split, plan.runs
+        *_, self.hooks, self.packed = args
         self.uses = dict(plan.uses)
         self.undefined: set[Node] = set()
         given = dict(zip(plan.placeholders, args))
@@ -144,27 +150,41 @@ class _State:
         step, values = self.split.steps[index], self.values
         for node, arg in zip(step.args, args):
             values[node] = self.unless_undefined(node, arg)
-        frames = set()
         # The compiled graph runs without autocast, and may run below autograd.
         with torch._C._ForceDispatchKeyGuard(*self.dispatch_keys):
-            for node in step.nodes:
-                operands: Any = map_arg(node.args, values.__getitem__)
-                self._release(node.all_input_nodes)
-                result = _call(node, operands)
-                if node in self.uses:
-                    values[node] = result
-                if type(operands[-1]) is _Holder:
-                    frames.add(operands[-1].frame)
+            for unpacks, nodes in self.runs[index]:
+                if unpacks:
+                    untraced_backward.call(self._unpack, nodes)
+                else:
+                    for node in nodes:
+                        self._evaluate(node)
+
+        results = [values[node] for node in step.results]
+        self._release(step.results)
+        self.undefined.update(n for n, r in zip(step.results, results) if r is None)
+        return results
+
+    def _unpack(self, nodes: Sequence[Any]) -> None:
+        frames = set()
+        for node in nodes:
+            hook, data = node.args
+            holder = self.packed[data.args[1]]
+            tensor = self.hooks[hook.args[1]](holder)
+            if node in self.uses:
+                self.values[node] = tensor
+            frames.add(holder.frame)
         if not self.keep_graph:
             # Eager drops a block's inputs with its last node, but the engine holds on to
             # all hooks for the whole of a compiled backward.
             for frame in frames:
                 frame.release_inputs_if_unpacked()
 
-        results = [values[node] for node in step.results]
-        self._release(step.results)
-        self.undefined.update(n for n, r in zip(step.results, results) if r is None)
-        return results
+    def _evaluate(self, node: Node) -> None:
+        operands: Any = map_arg(node.args, self.values.__getitem__)
+        self._release(node.all_input_nodes)
+        result = _call(node, operands)
+        if node in self.uses:
+            self.values[node] = result
 
     def _release(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
