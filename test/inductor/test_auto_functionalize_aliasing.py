@@ -54,19 +54,24 @@ class TestAliasedArguments(TestCase):
         result = convert(model, actual[2:6].clone())(actual[2:6])
         self.assertEqual((result, actual), (model(expected[2:6]), expected))
 
-    @parametrize("call", CALLS)
-    def test_v1(self, device, call):
+    def check_v1(self, device, call):
         with torch._inductor.config.patch(enable_auto_functionalized_v2=False):
             self.check(
                 device, CALLS[call], lambda m, _: torch.compile(m, backend="aot_eager")
             )
 
+    @parametrize("call", [call for call in CALLS if call != "both_mutated_detached"])
+    def test_v1(self, device, call):
+        self.check_v1(device, call)
+
+    def test_pin_v1_with_disjoint_aliases(self, device):
+        self.check_v1(device, "both_mutated_detached")
+
     @parametrize("call", [call for call in CALLS if call != "both_mutated"])
     def test_v2_with_inductor(self, device, call):
         self.check(device, CALLS[call], lambda m, _: torch.compile(m))
 
-    @parametrize("call", ["both_mutated", "read_only_view"])
-    def test_exported_saved_and_loaded(self, device, call):
+    def check_saved_and_loaded(self, device, call):
         def convert(model, x):
             saved = io.BytesIO()
             torch.export.save(
@@ -75,6 +80,12 @@ class TestAliasedArguments(TestCase):
             return torch.export.load(io.BytesIO(saved.getvalue())).module()
 
         self.check(device, CALLS[call], convert)
+
+    def test_exported_with_a_read_only_view(self, device):
+        self.check_saved_and_loaded(device, "read_only_view")
+
+    def test_pin_exported_with_both_mutated(self, device):
+        self.check_saved_and_loaded(device, "both_mutated")
 
     def test_aliases_of_two_dtypes_are_refused(self, device):
         def fn(x):

@@ -94,7 +94,7 @@ class TestRecomputation(TestCase):
             backward = torch.compile(lambda y: y.sum().backward())
         self.check(device, lambda x: CHECKPOINTS[kind](block, x), backward)
 
-    def test_compiled_block_runs_through_its_own_backend(self, device):
+    def test_pin_compiled_block_runs_through_its_own_backend(self, device):
         counter = CompileCounter()
         compiled = torch.compile(block, backend=counter)
         self.check(device, lambda x: reentrant(compiled, x))
@@ -118,7 +118,7 @@ class TestRecomputation(TestCase):
                 types.FunctionType(backward.__code__.replace(), globals())
             )
             y = op(y)
-        with config.patch(fail_on_recompile_limit_hit=True):
+        with config.patch(fail_on_recompile_limit_hit=True, nested_graph_breaks=False):
             with compiled_autograd._enable(torch.compile(backend="eager")):
                 y.backward()
         self.assertEqual(x.grad.item(), 2 ** (config.recompile_limit + 2))
