@@ -101,6 +101,11 @@ def start_process() -> None:
     torch.compile(torch.cos)(torch.ones(64))
 
 
+def cpu_seconds() -> float:
+    """Those of the C++ compiler too."""
+    return sum(os.times()[:4])
+
+
 def forget() -> None:
     _trials.clear()
     torch._dynamo.reset()
@@ -112,9 +117,9 @@ def prepare(workload: str, depth: int, variant: str, device: str) -> Result:
     )
     eager.step()
     counters.clear()
-    start = time.perf_counter()
+    start = cpu_seconds()
     trial.step()
-    seconds, graphs = time.perf_counter() - start, counters["stats"]["unique_graphs"]
+    seconds, graphs = cpu_seconds() - start, counters["stats"]["unique_graphs"]
     # A compiled forward draws other random numbers.
     right = trial.compiler is None or all(
         torch.allclose(a.grad, b.grad, rtol=1e-3, atol=1e-4)  # type: ignore[arg-type]

@@ -64,6 +64,7 @@ def train(
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+        print(f"  step {n // ACCUMULATE} of {steps}: loss {pair[0]:.3f}", flush=True)
         if same_weights:
             models[1].load_state_dict(models[0].state_dict())
     return losses, worst
