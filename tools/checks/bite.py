@@ -38,8 +38,11 @@ def run_tests(
             "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/compiled",
         }
         tests = [path for path in patch.new_files if path.startswith("test/")]
-        for path in tests:
-            write(folder / path, patch.new_files[path])
+        # A test may import the helpers of an earlier patch.
+        for owner in (*applied, patch):
+            for path, content in owner.new_files.items():
+                if path.startswith("test/"):
+                    write(folder / path, content)
         for path in filter(lambda path: Path(path).match("test_*.py"), tests):
             log = LOGS / patch.name / f"{Path(path).stem}.{side}.log"
             results = run_file(folder / path, log, env, ("-p", "no:logging"))
