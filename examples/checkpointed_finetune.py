@@ -26,7 +26,7 @@ TEXT = (
 ACCUMULATE = 2
 
 # One compiler for all steps, so that each graph is compiled once.
-compiled = torch.compiler.compiled_autograd(torch.compile(fullgraph=True), dynamic=True)
+compiled = torch.compiler.compiled_autograd(torch.compile(fullgraph=True))
 
 
 def batches(ids: list[int], count: int) -> Iterator[Tensor]:
