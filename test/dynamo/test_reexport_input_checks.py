@@ -131,7 +131,7 @@ class TestInputChecks(TestCase):
 
     @parametrize(
         "text",
-        ["it's", 'a "b"', "a\\nb", "a\nb", "') or print('"],
+        ["it's", "a \"b\" 'c'", "a\\nb", "a\nb", "') or print('"],
         name_fn=lambda t: t.encode().hex(),
     )
     def test_text_stays_data(self, device, text):
@@ -143,7 +143,7 @@ class TestInputChecks(TestCase):
             with refuses(self):
                 module(x, text + " ")
 
-    def test_nan_input_is_one_graph(self, device):
+    def test_pin_nan_input_is_one_graph(self, device):
         x, nan = torch.randn(4, device=device), float("nan")
         module = export(module_of(lambda self, x, v: x * v), (x, nan)).module()
         compiled = torch.compile(module, backend="eager", fullgraph=True)
