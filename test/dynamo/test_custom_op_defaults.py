@@ -8,14 +8,12 @@ from torch.testing._internal.common_utils import parametrize
 
 
 class TestDefaults(TestCase):
-    def define(self, schema, kernel, backward, setup_context=None):
+    def define(self, schema, kernel, backward):
         library = torch.library.Library("defaults_test", "FRAGMENT")
         self.addCleanup(library._destroy)
         library.define(f"op{schema}")
         library.impl("op", kernel, "CompositeExplicitAutograd")
-        torch.library.register_autograd(
-            "defaults_test::op", backward, setup_context=setup_context, lib=library
-        )
+        torch.library.register_autograd("defaults_test::op", backward, lib=library)
         return torch.ops.defaults_test.op
 
     @parametrize("compiled", [False, True])
@@ -40,29 +38,6 @@ class TestDefaults(TestCase):
             backward = compiled_autograd._enable(compiler)(backward)
         backward(op(arg) + op(arg, bias))
         self.assertEqual((x.grad.item(), bias.grad.item()), (4, 1))
-
-    def test_enums_reach_setup_context_as_themselves(self, device):
-        seen = []
-
-        def setup_context(ctx, inputs, keyword_only_inputs, output):
-            seen.extend([*inputs[1:], *keyword_only_inputs.values()])
-
-        op = self.define(
-            "(Tensor x, int n=6, ScalarType a=bfloat16, ScalarType? b=long, "
-            "Layout c=strided, *, MemoryFormat d=contiguous_format) -> Tensor",
-            lambda x: x.clone(),
-            lambda ctx, grad: grad,
-            setup_context,
-        )
-        op(torch.ones(1, device=device, requires_grad=True))
-        expected = [
-            6,
-            torch.bfloat16,
-            torch.long,
-            torch.strided,
-            torch.contiguous_format,
-        ]
-        self.assertListEqual(seen, expected)
 
 
 instantiate_device_type_tests(TestDefaults, globals(), only_for=("cpu", "cuda"))

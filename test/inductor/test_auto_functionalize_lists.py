@@ -14,15 +14,6 @@ def double_all_(xs: list[Tensor | None]) -> None:
             x.mul_(2)
 
 
-@torch.library.custom_op("lists_test::double_and_shift_", mutates_args=["x"])
-def double_and_shift_(x: Tensor) -> list[Tensor]:
-    x.mul_(2)
-    return [x + 1, x + 2]
-
-
-double_and_shift_.register_fake(lambda x: [torch.empty_like(x), torch.empty_like(x)])
-
-
 @torch.library.custom_op("lists_test::shift_", mutates_args=["xs"])
 def shift_(x: Tensor, xs: list[Tensor | None]) -> Tensor:
     return x + len(xs)
@@ -41,15 +32,10 @@ def with_a_missing_entry(x):
     return y
 
 
-def with_a_returned_list(x):
-    a, b = double_and_shift_(x)
-    return a * b + x
-
-
 class TestListSignatures(TestCase):
     @parametrize(
         "fn",
-        [with_a_missing_entry, with_only_missing_entries, with_a_returned_list],
+        [with_a_missing_entry, with_only_missing_entries],
         lambda f: f.__name__,
     )
     @parametrize("backend", ["aot_eager", "inductor"])

@@ -130,6 +130,14 @@ class TestCheckpoint(TestCase):
         self.assertEqual(counters["graph_break"], {})
 
     @parametrize("kind", BOTH)
+    def test_compiler_gets_one_graph(self, device, kind):
+        graphs = []
+        loss = Net(kind).to(device)(torch.randn(3, 4, device=device)).sum()
+        with torch.compiler.compiled_autograd(lambda gm: graphs.append(gm) or gm):
+            loss.backward()
+        self.assertEqual(len(graphs), 1)
+
+    @parametrize("kind", BOTH)
     def test_autocast(self, device, kind):
         def step(net, x):
             with torch.autocast(device.partition(":")[0], torch.bfloat16):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._inductor.utils import clone_preserve_strides, GPU_ALIGN_BYTES
 from torch._library.effects import EffectType
 from torch.types import IntLikeType
 
@@ -120,11 +121,8 @@ def _conform(tensor: Tensor | None, layout: Layout) -> Tensor:
         or tensor.is_neg()
     ):
         return _allocate(layout).copy_(tensor.to_dense())
-    if tensor.data_ptr() % 16:
-        span = (
-            1 + sum((n - 1) * s for n, s in zip(size, stride)) if tensor.numel() else 0
-        )
-        return tensor.as_strided((span,), (1,)).clone().as_strided(size, stride)
+    if tensor.data_ptr() % GPU_ALIGN_BYTES:
+        return clone_preserve_strides(tensor)
     return tensor
 
 

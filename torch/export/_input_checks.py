@@ -84,6 +84,17 @@ class InputChecks:
             with disable_proxy_modes_tracing():
                 self._enforce(*inputs)
 
+    def refusal(self, inputs: Sequence[Any]) -> AssertionError | None:
+        """The error that run() raises, if any. Under Dynamo it is raised at once."""
+        if is_dynamo_compiling():
+            self.run(inputs)
+            return None
+        try:
+            self.run(inputs)
+        except AssertionError as e:
+            return e
+        return None
+
 
 def make_input_checks(ep: "ExportedProgram", exact: bool) -> InputChecks:
     """

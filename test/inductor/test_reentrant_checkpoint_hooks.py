@@ -1,0 +1,28 @@
+# Owner(s): ["module: inductor"]
+
+import torch
+from torch._inductor.test_case import run_tests, TestCase
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.utils.checkpoint import checkpoint
+
+
+class TestReentrantCheckpointUnderHooks(TestCase):
+    def test_input_gets_its_gradient(self, device):
+        x, weight = (
+            torch.randn(3, device=device, requires_grad=True) for _ in range(2)
+        )
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: t.detach().clone(), lambda t: t
+        ):
+            y = checkpoint(lambda t: t * weight, x * 2, use_reentrant=True)
+        with torch.compiler.compiled_autograd(torch.compile(backend="aot_eager")):
+            y.sum().backward()
+        self.assertEqual((x.grad, weight.grad), (weight * 2, x * 2))
+
+
+instantiate_device_type_tests(
+    TestReentrantCheckpointUnderHooks, globals(), only_for=("cpu", "cuda")
+)
+
+if __name__ == "__main__":
+    run_tests()
