@@ -41,6 +41,7 @@ bench: setup
 	$(BIN)/python benchmarks/export_cost.py
 	TORCH_PATCHES=off $(BIN)/python benchmarks/op_call.py
 	$(BIN)/python benchmarks/op_call.py
+	$(BIN)/python benchmarks/backward_profile.py
 	$(BIN)/python benchmarks/training_speed.py $(ARGS)
 
 # FILES and PATCHES choose what to check. PYTORCH names a checkout to take tests from.

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 from torch._dynamo import compiled_autograd
+from torch.utils.checkpoint import checkpoint
 
 
 # Yields the call to time. Each is set up once the ones above it have been timed.
@@ -48,6 +49,13 @@ def tiny_backward() -> Callable[[], object]:
 @workload("Eager backward, compiled autograd never on")
 def _() -> Iterator[Callable[[], object]]:
     yield tiny_backward()
+
+
+@workload("Eager checkpoint, forward and backward")
+def _() -> Iterator[Callable[[], object]]:
+    block = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(8)))
+    x = torch.ones(2, 2)
+    yield lambda: checkpoint(block, x, use_reentrant=False).sum().backward()
 
 
 @workload("Compiled backward")
