@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from training_chart import draw
-from training_workloads import WORKLOADS
+from training_workloads import DYNAMIC, WORKLOADS
 
 import torch
 from torch._dynamo import compiled_autograd
@@ -41,9 +41,10 @@ class Trial:
         torch.manual_seed(0)
         self.device = torch.device(device)
         self.model = self.forward = WORKLOADS[workload][0](depth).to(device)
+        self.dynamic = workload == DYNAMIC
         self.compiler = torch.compile if variant in ("Stock", "Series") else None
         if variant == "torch.compile":
-            self.forward = torch.compile(self.model, dynamic=False)
+            self.forward = torch.compile(self.model, dynamic=self.dynamic)
 
     def clock(self) -> float:
         if self.device.type == "cpu":
@@ -58,7 +59,7 @@ class Trial:
         loss = self.forward()
         context = contextlib.nullcontext()
         if self.compiler is not None:
-            context = compiled_autograd._enable(self.compiler, dynamic=False)
+            context = compiled_autograd._enable(self.compiler, dynamic=self.dynamic)
         with context:
             start = self.clock()
             loss.backward()

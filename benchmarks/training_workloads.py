@@ -103,12 +103,16 @@ def _linear() -> nn.Module:
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())
 
 
+# The one workload that is compiled with dynamic=True
+DYNAMIC = "Linear layers, dynamic sizes"
+
 # The maker and the usual depth of each
 WORKLOADS: dict[str, tuple[Callable[[int], nn.Module], int]] = {
     "GPT-2": (functools.partial(GPT2, None), 2),
     "GPT-2, non-reentrant checkpoints": (functools.partial(GPT2, False), 2),
     "GPT-2, reentrant checkpoints": (functools.partial(GPT2, True), 2),
     "Linear layers": (functools.partial(Stack, _linear), 20),
+    DYNAMIC: (functools.partial(Stack, _linear), 20),
     "Custom ops": (functools.partial(Stack, lambda: Gate(mutating=False)), 20),
     "Mutating custom ops": (functools.partial(Stack, lambda: Gate(mutating=True)), 20),
     "One layer": (functools.partial(Stack, _linear), 1),
