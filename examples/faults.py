@@ -71,6 +71,17 @@ def _() -> Pair:
     return both(lambda: gradient(model, 64), "inductor")
 
 
+@fault("Reentrant checkpoint of an offloaded input")
+def _() -> Pair:
+    def model(x: Tensor) -> Tensor:
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: t.detach().clone(), lambda t: t
+        ):
+            return checkpoint(lambda t: t * x, x + 1, use_reentrant=True)
+
+    return both(lambda: gradient(model, 2))
+
+
 @fault("Final callback, as FSDP2 queues one")
 def _() -> Pair:
     def program() -> list[int]:
