@@ -130,7 +130,7 @@ class TestCheckpoint(TestCase):
         self.assertEqual(counters["graph_break"], {})
 
     @parametrize("kind", BOTH)
-    def test_compiler_gets_one_graph(self, device, kind):
+    def test_pin_compiler_gets_one_graph(self, device, kind):
         graphs = []
         loss = Net(kind).to(device)(torch.randn(3, 4, device=device)).sum()
         with torch.compiler.compiled_autograd(lambda gm: graphs.append(gm) or gm):
