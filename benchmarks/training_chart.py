@@ -12,8 +12,8 @@ STYLES = {
 }
 
 
-def draw(times: dict[str, dict[str, float | None]], path: Path) -> None:
-    """Takes each workload's time for each variant, or None if its result was wrong."""
+def draw(times: dict[str, dict[str, float | str]], path: Path) -> None:
+    """Takes each workload's time for each variant, or the reason why it has none."""
     figure = Figure(figsize=(8, 1.2 + 0.55 * len(times)), layout="constrained")
     axes = figure.subplots()
     variants = list(next(iter(times.values())))
@@ -22,10 +22,9 @@ def draw(times: dict[str, dict[str, float | None]], path: Path) -> None:
         values = [row[variant] for row in times.values()]
         places = [i - 0.4 + (n + 0.5) * height for i in range(len(times))]
         label, color = STYLES[variant]
-        bars = axes.barh(
-            places, [v or 0 for v in values], height, label=label, color=color
-        )
-        texts = ["wrong gradients" if v is None else f"{v:.2f}" for v in values]
+        lengths = [0 if isinstance(v, str) else v for v in values]
+        bars = axes.barh(places, lengths, height, label=label, color=color)
+        texts = [v if isinstance(v, str) else f"{v:.2f}" for v in values]
         axes.bar_label(bars, texts, padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
     axes.set_yticks(range(len(times)), list(times))

@@ -9,6 +9,7 @@ import itertools
 import logging
 import multiprocessing
 import os
+import signal
 import statistics
 import tempfile
 import time
@@ -94,8 +95,17 @@ class Result:
 _trials: dict[str, tuple[Trial, Trial]] = {}
 
 
+class OutOfTime(BaseException):
+    """No Exception, which Dynamo might take for a reason to run a frame eagerly."""
+
+
+def out_of_time(*_: object) -> None:
+    raise OutOfTime
+
+
 def start_process() -> None:
     """Pays for the imports and for Inductor's look at the machine."""
+    signal.signal(signal.SIGALRM, out_of_time)
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
@@ -112,14 +122,23 @@ def forget() -> None:
     torch._dynamo.reset()
 
 
-def prepare(workload: str, depth: int, variant: str, device: str) -> Result:
+def prepare(
+    workload: str, depth: int, variant: str, args: argparse.Namespace
+) -> Result | None:
+    """Gives None if the compile takes too long."""
     eager, trial = _trials[variant] = tuple(  # type: ignore[assignment]
-        Trial(workload, depth, how, device) for how in (None, variant)
+        Trial(workload, depth, how, args.device) for how in (None, variant)
     )
     eager.step()
     counters.clear()
     start = cpu_seconds()
-    trial.step()
+    signal.alarm(args.compile_limit)
+    try:
+        trial.step()
+    except OutOfTime:
+        return None
+    finally:
+        signal.alarm(0)
     seconds, graphs = cpu_seconds() - start, counters["stats"]["unique_graphs"]
     # A compiled forward draws other random numbers.
     right = trial.compiler is None or all(
@@ -137,21 +156,28 @@ def run(variant: str) -> float:
 
 
 def measure(
-    pools: dict[str, ProcessPoolExecutor], workload: str, depth: int, device: str
+    pools: dict[str, ProcessPoolExecutor],
+    workload: str,
+    depth: int,
+    args: argparse.Namespace,
 ) -> dict[str, Result]:
+    """Leaves out a variant that did not compile in time."""
     for pool in pools.values():
         pool.submit(forget).result()
     results = {
-        variant: pool.submit(prepare, workload, depth, variant, device).result()
+        variant: result
         for variant, pool in pools.items()
+        if (result := pool.submit(prepare, workload, depth, variant, args).result())
     }
-    runs = [
-        {v: pool.submit(run, v).result() for v, pool in pools.items()}
-        for _ in range(RUNS)
-    ]
+    runs = [{v: pools[v].submit(run, v).result() for v in results} for _ in range(RUNS)]
     for variant, result in results.items():
         result.time = statistics.median(ratios[variant] for ratios in runs)
     return results
+
+
+def figures(r: Result) -> str:
+    text = f"{r.time:6.2f}{r.memory:8.2f}{r.compile_seconds:12.1f}{r.graphs:8}"
+    return text if r.right else f"{text}  WRONG GRADIENTS"
 
 
 def main() -> None:
@@ -165,6 +191,12 @@ def main() -> None:
     )
     parser.add_argument(
         "--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS)
+    )
+    parser.add_argument(
+        "--compile-limit",
+        type=int,
+        default=600,
+        help="seconds for each; 0 for no limit",
     )
     parser.add_argument(
         "--chart", type=Path, default=CHART, help="where to draw the first scale"
@@ -190,20 +222,18 @@ def main() -> None:
             f"\n{'Over eager':34}{'Depth':>6}  {'':14}{'Time':>6}{'Memory':>8}"
             f"{'Compile, s':>12}{'Graphs':>8}"
         )
-        times = {}
+        times: dict[str, dict[str, float | str]] = {}
+        late = f"no compile in {args.compile_limit} s"
         for scale, workload in itertools.product(args.scales, args.workloads):
             depth = WORKLOADS[workload][1] * scale
-            results = measure(pools, workload, depth, args.device)
-            for variant, r in results.items():
-                print(
-                    f"{workload:34}{depth:6}  {variant:14}{r.time:6.2f}{r.memory:8.2f}"
-                    f"{r.compile_seconds:12.1f}{r.graphs:8}",
-                    "" if r.right else "WRONG GRADIENTS",
-                    flush=True,
-                )
+            results = measure(pools, workload, depth, args)
+            for v in pools:
+                text = figures(results[v]) if v in results else f"  {late}"
+                print(f"{workload:34}{depth:6}  {v:14}{text}", flush=True)
             if scale == args.scales[0]:
-                times[workload] = {
-                    v: r.time if r.right else None for v, r in results.items()
+                times[workload] = dict.fromkeys(pools, late) | {
+                    v: r.time if r.right else "wrong gradients"
+                    for v, r in results.items()
                 }
     draw(times, args.chart)
 
