@@ -86,7 +86,7 @@ def loss_of(model: Model, tokens: Tensor) -> Tensor:
 
 
 def train(model: Model, tokens: Tensor, context: Context) -> Tensor:
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.02), []
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=2e-3), []
     for _ in range(STEPS):
         optimizer.zero_grad()
         loss = loss_of(model, tokens)
