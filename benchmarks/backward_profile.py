@@ -6,7 +6,7 @@ Each layer between backward() and the kernels is timed, less the layers that it 
 import argparse
 import statistics
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +34,7 @@ PARTS = {
     "checkpoints": "The checkpoints' own code, in eager",
 }
 
-_nanoseconds: Counter[str] = Counter()
+_seconds: defaultdict[str, float] = defaultdict(float)
 _callers = ["backward"]
 
 
@@ -44,11 +44,11 @@ def timed(part: str, fn: Callable[..., Any]) -> Callable[..., Any]:
         if _callers[-1] == "checkpoints":
             return fn(*args, **kwargs)
         _callers.append(part)
-        start = time.perf_counter_ns()
+        start = time.perf_counter()
         result = fn(*args, **kwargs)
-        elapsed = time.perf_counter_ns() - start
-        _nanoseconds[_callers.pop()] += elapsed
-        _nanoseconds[_callers[-1]] -= elapsed
+        elapsed = time.perf_counter() - start
+        _seconds[_callers.pop()] += elapsed
+        _seconds[_callers[-1]] -= elapsed
         return result
 
     return wrapper
@@ -81,7 +81,7 @@ def add_timers() -> None:
 
 class WallTrial(Trial):
     def clock(self) -> float:
-        return time.perf_counter_ns()
+        return time.perf_counter()
 
 
 def shares(workload: str) -> dict[str, float]:
@@ -95,9 +95,10 @@ def shares(workload: str) -> dict[str, float]:
         eager.step()
         whole = eager.step()
         compiled.step()
-        _nanoseconds.clear()
-        _nanoseconds.update(backward=int(compiled.step()))
-        turns.append({part: _nanoseconds[part] / whole for part in PARTS})
+        _seconds.clear()
+        elapsed = compiled.step()
+        _seconds["backward"] += elapsed
+        turns.append({part: _seconds[part] / whole for part in PARTS})
     return {part: statistics.median(turn[part] for turn in turns) for part in PARTS}
 
 
