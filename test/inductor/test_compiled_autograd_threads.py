@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch._dynamo import compiled_autograd as ca, config
 from torch._dynamo.test_case import run_tests, TestCase
+from torch.autograd.variable import _switch_lock, _threads_in_backward
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import parametrize
 
@@ -190,7 +191,7 @@ class TestScopes(TestCase):
         with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool:
             warnings.filterwarnings("ignore", ".*eagerly")
             list(pool.map(work, range(8)))
-        self.assertEqual(torch._dynamo.autograd_scope._threads_in_backward, [])
+        self.assertEqual(_threads_in_backward, {})
         self.assertFalse(step(device))
         self.assertTrue(ca._enable(no_dynamo)(step)(device))
 
@@ -198,16 +199,14 @@ class TestScopes(TestCase):
 @unittest.skipUnless(hasattr(os, "fork"), "needs fork")
 class TestFork(TestCase):
     def test_child_forgets_a_backward_on_another_thread(self):
-        scopes = torch._dynamo.autograd_scope
-
         def child():
             torch._dynamo.reset()  # which takes the lock
-            self.assertEqual(scopes._threads_in_backward, [])
+            self.assertEqual(_threads_in_backward, {})
             self.assertFalse(ca.active_disable_ctx)
 
         # The lock is held as if a third thread were starting a backward.
         with paused(lambda pause: ca._enable(no_dynamo)(step)("cpu", pause)):
-            with scopes._switch_lock:
+            with _switch_lock:
                 process = torch.multiprocessing.get_context("fork").Process(
                     target=child
                 )

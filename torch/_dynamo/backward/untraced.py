@@ -17,9 +17,10 @@ from typing import Any
 
 from torch._C._dynamo.eval_frame import set_eval_frame
 
-from . import autograd_scope, convert_frame
-from .eval_frame import skip_code
-from .external_utils import call_backward, call_hook
+from .. import convert_frame
+from ..eval_frame import skip_code
+from ..external_utils import call_backward, call_hook
+from . import dispatch
 
 
 # Dynamo still inlines these, but if that fails, it does not compile them as frames.
@@ -29,7 +30,7 @@ skip_code(call_hook.__code__)
 
 def call(fn: Callable[..., Any], *args: Any, function: type | None = None) -> Any:
     """Calls fn outside the graph. It is the backward of `function`, or else a hook."""
-    run = autograd_scope.own_run()
+    run = dispatch.own_run()
     if run is None or not run.in_graph:  # a captured graph, called directly
         return fn(*args)
     # A Function whose apply() broke a compiled forward had its own forward compiled as
@@ -41,9 +42,9 @@ def call(fn: Callable[..., Any], *args: Any, function: type | None = None) -> An
         and not function.__module__.startswith("torch.")
     )
     prior = set_eval_frame(run.caller_callback if was_compiled else None)
-    run.in_graph = False
+    run.in_graph, run.function = False, function
     try:
         return fn(*args)
     finally:
-        run.in_graph = True
+        run.in_graph, run.function = True, None
         set_eval_frame(prior)

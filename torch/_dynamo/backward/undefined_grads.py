@@ -2,8 +2,8 @@
 Gives zeros to a Python backward in place of the gradients that turn out to be None.
 
 The engine does that for the gradients that are undefined as it captures the graph. But
-whether a Python backward returns None is known only once it runs, and that None passes
-through the built-in nodes after it.
+whether a Python backward or a node's hook gives None is known only once it runs, and
+that None passes through the built-in nodes after it.
 """
 
 import operator
@@ -13,22 +13,21 @@ from typing import Any
 import torch
 from torch.fx import Node, Proxy
 
-from .external_utils import call_hook, materialize_grad
+from ..external_utils import call_hook, materialize_grad
 
 
 class UndefinedGrads:
     def __init__(self) -> None:
-        self.after_python_backward = False
-        # The size of each gradient that may be None. It may be dynamic, so only the
-        # graph knows it.
+        # Whether any gradient may be None from here on.
+        self.after_python = False
+        # The size of each gradient. It may be dynamic, so only the graph knows it.
         self._sizes: dict[Node, Any] = {}
 
     def note_outputs(self, grads: Sequence[Proxy], metadata: Sequence[Any]) -> None:
         """Takes the results of validate_outputs, and its packed InputMetadata."""
-        if self.after_python_backward:
-            for grad, packed in zip(grads, metadata):
-                if packed is not None and isinstance(packed[1], (list, tuple)):
-                    self._sizes[grad.node] = packed[1]
+        for grad, packed in zip(grads, metadata):
+            if packed is not None and isinstance(packed[1], (list, tuple)):
+                self._sizes[grad.node] = packed[1]
 
     def note_sum(self, total: Proxy, *terms: Any) -> None:
         """A sum is None only if every term is."""
@@ -38,7 +37,7 @@ class UndefinedGrads:
 
     def materialize(self, grads: Sequence[Any], ctx: Any) -> Sequence[Any]:
         """The gradients as the backward of `ctx` is to get them."""
-        if not self._sizes or not ctx.materialize_grads:
+        if not self.after_python or not ctx.materialize_grads:
             return grads
         result = []
         for grad, meta in zip(grads, ctx._input_metadata):

@@ -13,12 +13,12 @@ class SizeCarriers:
     """
 
     def __init__(self, used: Iterable[int]) -> None:
-        self._used = sorted(used)
-        self._sizes = [0] * len(self._used)
-        self._carriers: list[torch.Tensor | int] = [0] * len(self._used)
+        self.used = sorted(used)
+        self._sizes = [0] * len(self.used)
+        self._carriers: list[torch.Tensor | int] = [0] * len(self.used)
 
     def wrap(self, sizes: Sequence[int]) -> list[torch.Tensor | int]:
-        for position, index in enumerate(self._used):
+        for position, index in enumerate(self.used):
             if (size := sizes[index]) != self._sizes[position]:
                 self._carriers[position] = _carry(size, self._carriers[position])
                 self._sizes[position] = size

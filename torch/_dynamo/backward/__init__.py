@@ -1,0 +1,16 @@
+"""
+The Python side of compiled autograd, around the capture in compiled_autograd.py.
+
+A backward takes this path:
+
+    context, scope    whether it is compiled, and with which compiler
+    dispatch          hands it to the C++ engine, which looks it up or captures it
+    order             puts a new capture in the order of the eager engine
+    captured          decides whether it runs as one graph, or is cut
+    cuts, repeats     where to cut it
+    program           the segments and steps that the cuts leave
+    segments          one graph for all segments with the same code
+    executor          runs them
+
+No module here imports compiled_autograd.py while it is being imported.
+"""

@@ -1,0 +1,256 @@
+"""
+Decides for each call whether a captured backward runs as one graph, or in parts.
+
+The C++ cache does not know which saved tensors are a checkpoint's, nor which functions
+the hooks are. So each call looks for itself, and there is an Executor for each answer.
+See Note [Segments and steps in a compiled backward].
+"""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._logging import getArtifactLogger
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import _Holder, CheckpointFunction
+
+from ..external_utils import call_hook
+from ..utils import get_optimize_ddp_mode
+from . import calls, cuts, program, segments
+from .compilers import CompiledVersions, DefaultCompiler
+from .dispatch import Run
+from .executor import Executor, Slots, Stopped
+from .scope import CompilerFn
+from .size_carriers import SizeCarriers
+from .tracing import NotTraced, Request
+
+
+log = getArtifactLogger("torch._dynamo.compiled_autograd", "compiled_autograd")
+
+# The code that Dynamo could not trace in a backward with checkpoints, or in their own.
+_untraceable: set[Hashable] = set()
+
+
+def reset() -> None:
+    _untraceable.clear()
+    segments.reset()
+
+
+class _Plan(NamedTuple):
+    # For each item of packed_data, the number of its checkpoint, if it has one.
+    frames: tuple[int | None, ...]
+    has_checkpoints: bool
+    regional: bool | None
+    steps: frozenset[Node]
+
+
+class CapturedBackward:
+    def __init__(self, gm: GraphModule, size_carriers: SizeCarriers) -> None:
+        self._gm, self._size_carriers = gm, size_carriers
+        self._versions = CompiledVersions(gm)
+        nodes = gm.graph.nodes
+        self.has_reentrant_checkpoint = any(map(_is_reentrant_checkpoint, nodes))
+        self._has_unpack_hooks = any(map(calls.is_unpack, nodes))
+        self._executors: dict[_Plan, Executor | None] = {}
+        # Without checkpoints fullgraph=True raises, so one compiler's verdict is not another's.
+        self._untraceable: set[Hashable] = set()
+        self._judged_by: CompilerFn | None = None
+        self._whole_may_refuse = True
+
+    def compile_if_whole(self, run: Run) -> None:
+        """A compiler that raises now leaves the autograd graph as it was."""
+        compiler = self._versions.compiler_for(run.scope)
+        if not self._has_unpack_hooks and not self._may_be_cut(run, compiler, ()):
+            self._versions.get(compiler)
+
+    def __call__(self, run: Run, *args: Any) -> Any:
+        inputs, sizes, scalars, hooks, packed = args
+        compiler = self._versions.compiler_for(run.scope)
+        frames = _frames(packed) if packed else ()
+        if not self._may_be_cut(run, compiler, frames):
+            sizes = self._size_carriers.wrap(sizes)
+            return self._versions.get(compiler)(inputs, sizes, scalars, hooks, packed)
+
+        plan = self._plan(run, compiler, frames, hooks)
+        if plan not in self._executors:
+            self._executors[plan] = self._make_executor(plan)
+        executor = self._executors[plan]
+        if executor is None:
+            may_refuse = isinstance(compiler, DefaultCompiler) and self._whole_may_refuse
+            run.request = Request(inputs, may_refuse=may_refuse)
+            try:
+                fn = self._versions.get(compiler)
+                return fn(inputs, self._size_carriers.wrap(sizes), scalars, hooks, packed)
+            except NotTraced as e:
+                nodes = self._graph.nodes
+                culprit = next((n for n in nodes if n.name == e.node_name), None)
+                self._whole_may_refuse = self._blame(plan, e, culprit, nodes, hooks)
+            finally:
+                run.request = None
+            return self(run, *args)
+
+        sizes = [sizes[index] for index in self._size_carriers.used]
+        values = self._graph.slots.take((inputs, sizes, scalars, hooks, packed))
+        done: set[Node] = set()
+        while True:
+            try:
+                return executor(values, run, compiler)
+            except Stopped as e:
+                segment = e.call.segment
+                culprit = segment.node_named(e.cause.node_name)
+                if not self._blame(plan, e.cause, culprit, segment.part.nodes, hooks):
+                    e.call.give_up(values, e.cause.reason)
+                done |= e.done
+            plan = self._plan(run, compiler, frames, hooks)
+            executor = self._graph.executor(plan, done)
+
+    def _may_be_cut(self, run: Run, compiler: CompilerFn, frames: Any) -> bool:
+        # With create_graph=True, autograd has to record the backward as one.
+        return not torch.is_grad_enabled() and bool(
+            self._has_checkpoints(run, frames)
+            or run.scope.regional
+            or isinstance(compiler, DefaultCompiler)
+        )
+
+    def _has_checkpoints(self, run: Run, frames: Any) -> bool:
+        return bool(frames) or self.has_reentrant_checkpoint or run.outer is not None
+
+    def _plan(self, run: Run, compiler: CompilerFn, frames: Any, hooks: Any) -> _Plan:
+        has_checkpoints = self._has_checkpoints(run, frames)
+        regional = run.scope.regional
+        if regional is None and not _may_cut_unasked(compiler):
+            regional = False
+        if compiler != self._judged_by:
+            self._judged_by, self._untraceable = compiler, set()
+            self._whole_may_refuse = True
+        known = _untraceable if has_checkpoints else self._untraceable
+        steps = self._graph.find(known, frames, hooks) if known else frozenset()
+        return _Plan(frames, has_checkpoints, regional, steps)
+
+    def _make_executor(self, plan: _Plan) -> Executor | None:
+        if plan.has_checkpoints or plan.steps or self._graph.cuts(plan):
+            return self._graph.executor(plan, set())
+        return None
+
+    def _blame(
+        self,
+        plan: _Plan,
+        error: NotTraced,
+        culprit: Node | None,
+        nodes: Sequence[Node],
+        hooks: Any,
+    ) -> bool:
+        """Makes a step of the culprit, or else of all Python. Returns whether that is new."""
+        # A check that fails is the fault of whatever gave the gradient.
+        if culprit is not None and not calls.is_bookkeeping(culprit):
+            suspects = [culprit]
+        else:
+            suspects = list(filter(calls.is_python, nodes))
+        known = _untraceable if plan.has_checkpoints else self._untraceable
+        new = {_callee(node, hooks) for node in suspects} - known
+        known |= new
+        if new:
+            log.info("%s will run eagerly between segments: %s", suspects, error.reason)
+        return bool(new)
+
+    @functools.cached_property
+    def _graph(self) -> "_CuttableGraph":
+        return _CuttableGraph(self._gm)
+
+
+class _CuttableGraph:
+    def __init__(self, captured: GraphModule) -> None:
+        self._captured = captured
+        self._working = program.working_copy(captured.graph)
+        self.nodes = program.computations(self._working)
+        self._forms = {node: calls.form_of(node) for node in self.nodes}
+        self._by_callee: dict[Hashable, list[Node]] = {}
+        for node in self.nodes:
+            self._by_callee.setdefault(calls.callee(node), []).append(node)
+        self._hooks_of: dict[Any, list[tuple[Node, int]]] = {}
+        self._cuts_of: dict[Any, set[Node]] = {}
+
+    @functools.cached_property
+    def slots(self) -> Slots:
+        return Slots(self._captured, self._working)
+
+    def find(self, callees: set[Hashable], frames: Any, hooks: Any) -> frozenset[Node]:
+        """The nodes that call any of these."""
+        if frames not in self._hooks_of:
+            saved = self._checkpoints(frames)
+            nodes = [n for n in self._by_callee.get(call_hook, ()) if n not in saved]
+            self._hooks_of[frames] = [(n, _index(n.args[0])) for n in nodes]
+        found = [n for n, i in self._hooks_of[frames] if calls.hook_callee(hooks[i]) in callees]
+        return frozenset(found).union(*(self._by_callee.get(c, ()) for c in callees))
+
+    def cuts(self, plan: _Plan) -> set[Node]:
+        """These do not depend on the steps, so a step changes only the segment that it is in."""
+        key = plan.frames, plan.has_checkpoints, plan.regional
+        if key not in self._cuts_of:
+            self._cuts_of[key] = set()
+            for stretch in self._stretches(plan) if plan.regional is not False else ():
+                always, alone = bool(plan.regional), not plan.has_checkpoints
+                found = cuts.between_repeats(stretch, self._forms, always, alone)
+                self._cuts_of[key].update(found)
+        return self._cuts_of[key]
+
+    def executor(self, plan: _Plan, done: set[Node]) -> Executor:
+        nodes = [node for node in self.nodes if node not in done]
+        steps = plan.steps.union(filter(_is_reentrant_checkpoint, nodes))
+        checkpoints = self._checkpoints(plan.frames)
+        parts = program.split(nodes, steps, checkpoints, self.cuts(plan))
+        return Executor(self._captured, self.slots, parts, self._forms, plan.has_checkpoints)
+
+    def _checkpoints(self, frames: Any) -> dict[Node, int]:
+        unpacks = filter(calls.is_unpack, self.nodes if frames else ())
+        numbers = {node: frames[_index(node.args[1])] for node in unpacks}
+        return {node: frame for node, frame in numbers.items() if frame is not None}
+
+    def _stretches(self, plan: _Plan) -> list[list[Node]]:
+        """The nodes from each checkpoint to the next."""
+        checkpoints = self._checkpoints(plan.frames)
+        firsts = {frame: node for node, frame in reversed(checkpoints.items())}
+        bounds = {*firsts.values(), *filter(_is_reentrant_checkpoint, self.nodes)}
+        stretches: list[list[Node]] = [[]]
+        for node in self.nodes:
+            if node in bounds:
+                stretches.append([])
+            stretches[-1].append(node)
+        return stretches
+
+
+def _frames(packed: Sequence[Any]) -> tuple[int | None, ...]:
+    numbers: dict[object, int] = {}
+    frames = [
+        numbers.setdefault(p.frame, len(numbers)) if type(p) is _Holder else None
+        for p in packed
+    ]
+    return tuple(frames) if numbers else ()
+
+
+def _may_cut_unasked(compiler: CompilerFn) -> bool:
+    """CUDA graphs and the fusion of python_reducer's buckets both need the whole graph."""
+    if not isinstance(compiler, DefaultCompiler):
+        return False
+    kwargs, inductor = compiler.kwargs, torch._inductor
+    options = kwargs.get("options") or inductor.list_mode_options(kwargs.get("mode") or "default")
+    return not (
+        options.get("triton.cudagraphs", inductor.config.triton.cudagraphs)
+        or kwargs["backend"] == "cudagraphs"
+        or get_optimize_ddp_mode().startswith("python_reducer")
+    )
+
+
+def _is_reentrant_checkpoint(node: Node) -> bool:
+    return node.meta.get("function") is CheckpointFunction
+
+
+def _index(read: Any) -> int:
+    return read.args[1]
+
+
+def _callee(node: Node, hooks: Any) -> Hashable:
+    if node.target is call_hook:
+        return calls.hook_callee(hooks[_index(node.args[0])])
+    return calls.callee(node)

@@ -1,0 +1,84 @@
+"""The default compiler, and what each compiler has made of a graph."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .. import config
+from ..backends.registry import get_default_backend
+from ..eval_frame import OptimizedModule
+from .scope import CompilerFn, Scope
+
+
+@dataclasses.dataclass(frozen=True)
+class DefaultCompiler:
+    """torch.compile as it is configured at one time. Equal ones share their results."""
+
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def current(cls) -> "DefaultCompiler":
+        kwargs = {"backend": get_default_backend()}
+        for name, value in config.compiled_autograd_kwargs_override.items():
+            # The user may go on to change `options` in place.
+            kwargs[name] = value.copy() if isinstance(value, dict) else value
+        return cls(kwargs)
+
+    def __call__(self, gm: GraphModule) -> Callable[..., Any]:
+        return torch.compile(gm, **self.kwargs)
+
+
+def default_compiler(gm: GraphModule) -> Callable[..., Any]:
+    return DefaultCompiler.current()(gm)
+
+
+class CompiledVersions:
+    """
+    What each compiler has made of one graph. The C++ cache is keyed by the graph alone,
+    and keeps only the result of the compiler that came first.
+    """
+
+    def __init__(self, graph: GraphModule) -> None:
+        self.graph = graph
+        # Bounded, as a loop may well make a new compiler for each step.
+        self._own: deque[tuple[CompilerFn, Callable[..., Any]]] = deque(maxlen=8)
+        self._first: CompilerFn | None = None
+
+    def compiler_for(self, scope: Scope) -> CompilerFn:
+        compiler_fn = scope.compiler_fn
+        if compiler_fn is None:
+            raise AssertionError("compiled autograd is off in this scope")
+        if compiler_fn is default_compiler:
+            return DefaultCompiler.current()
+        # _enable() and the config make a new compiler on each call, so these share the
+        # first one.
+        if scope.owner is None:
+            if self._first is None:
+                self._first = compiler_fn
+            return self._first
+        return compiler_fn
+
+    def get(self, compiler_fn: CompilerFn) -> Callable[..., Any]:
+        for known, compiled_fn in self._own:
+            if known == compiler_fn:
+                return compiled_fn
+        compiled_fn = self._compile(compiler_fn)
+        self._own.append((compiler_fn, compiled_fn))
+        return compiled_fn
+
+    def _compile(self, compiler_fn: CompilerFn) -> Callable[..., Any]:
+        compiled = compiler_fn(self.graph)
+        if (
+            type(compiled) is OptimizedModule
+            and compiled._orig_mod is self.graph
+            and not any(
+                m._forward_pre_hooks or m._forward_hooks for m in (compiled, self.graph)
+            )
+        ):
+            # Two Module.__call__ with no hooks to run are a tenth of a small backward.
+            return compiled.dynamo_ctx(self.graph.forward)
+        return compiled

@@ -1,0 +1,75 @@
+"""The object behind torch.compiler.compiled_autograd()."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, cast, TypeVar
+
+from torch.autograd.variable import _innermost_scope
+from torch.utils._contextlib import context_decorator
+
+from .. import config
+from .compilers import default_compiler
+from .scope import CompilerFn, Scope
+
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class CompiledAutogradContext:
+    """Holds no state of an entry, so it can be entered again, and on many threads."""
+
+    def __init__(
+        self,
+        compiler_fn: CompilerFn | None,
+        enabled: bool,
+        dynamic: bool | None,
+        regional: bool | None = False,
+    ) -> None:
+        if compiler_fn is not None and not callable(compiler_fn):
+            raise TypeError(
+                f"compiler_fn must be callable, got {compiler_fn!r}. To name a backend, "
+                "pass torch.compile(backend=...), and to turn it off, enabled=False."
+            )
+        if not isinstance(enabled, bool):
+            raise TypeError(f"enabled must be a bool, got {enabled!r}")
+        for name, value in (("dynamic", dynamic), ("regional", regional)):
+            if value is not None and not isinstance(value, bool):
+                raise TypeError(f"{name} must be a bool or None, got {value!r}")
+        if compiler_fn is None:
+            compiler_fn = default_compiler
+        self._compiler_fn = compiler_fn if enabled else None
+        self._dynamic = dynamic
+        self._regional = regional
+
+    def _new_scope(self) -> Scope:
+        dynamic = self._dynamic
+        if dynamic is None:
+            dynamic = not config.assume_static_by_default
+        return Scope(self._compiler_fn, dynamic, regional=self._regional, owner=self)
+
+    def __enter__(self) -> None:
+        self._new_scope().__enter__()
+
+    def __exit__(self, *exc_info: object) -> None:
+        scope = _innermost_scope.get()
+        while scope is not None and scope.owner is not self:
+            scope = scope.parent
+        if scope is not None:
+            scope.__exit__()
+
+    def __call__(self, fn: _F) -> _F:
+        if not callable(fn):
+            raise TypeError(
+                f"Expected a function to decorate, got {type(fn).__name__}. As a "
+                "decorator it needs parentheses: @torch.compiler.compiled_autograd()"
+            )
+        if not inspect.iscoroutinefunction(fn):
+            return cast(_F, context_decorator(self._new_scope, fn))
+
+        @functools.wraps(fn)
+        async def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await fn(*args, **kwargs)
+
+        return cast(_F, wrapper)

@@ -1,0 +1,78 @@
+"""Chooses where to cut a backward between the repeats of a block."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+
+from torch.fx import Node
+
+from .calls import Form, is_formula
+from .repeats import longest_repeat, Repeat
+
+
+# Entering a compiled segment takes about as long as compiling saves on this many formulas.
+_FORMULAS_PER_SEGMENT = 32
+# The ends of a stretch are compiled too, so fewer segments would save no compile time.
+_SEGMENTS_PER_STRETCH = 3
+
+
+def between_repeats(
+    nodes: Sequence[Node], forms: Mapping[Node, Form], always: bool, alone: bool = True
+) -> list[Node]:
+    """
+    The nodes before which to cut. Unless `always`, only where it pays. `alone` says that
+    `nodes` is the whole backward, so that even its smallest repeat is the one asked for.
+    """
+    by_call = itertools.groupby(nodes, lambda node: node.meta["call"])
+    calls = [list(call) for _, call in by_call]
+    tokens = [_token(call, forms) for call in calls]
+    formulas = [0, *itertools.accumulate(sum(map(is_formula, c)) for c in calls)]
+    crossing = _values_crossing(calls)
+
+    cuts: list[int] = []
+    pending = [(0, len(calls))]
+    while pending:
+        low, high = pending.pop()
+        found = longest_repeat(tokens[low:high])
+        if found is None:
+            continue
+        repeat = Repeat(low + found.start, low + found.stop, found.period)
+        size = formulas[repeat.start + repeat.period] - formulas[repeat.start]
+        if always:
+            saved = size * (repeat.times - 1)
+            if not size or (saved < _FORMULAS_PER_SEGMENT and (cuts or not alone)):
+                continue
+        else:
+            blocks = -(-_FORMULAS_PER_SEGMENT // max(size, 1))
+            repeat = repeat._replace(period=repeat.period * blocks)
+            if not size or repeat.times < _SEGMENTS_PER_STRETCH:
+                continue
+        places = _places(repeat, crossing)
+        cuts += places
+        pending += [(low, places[0]), (places[-1], high)]
+    return [calls[i][0] for i in sorted(set(cuts)) if 0 < i < len(calls)]
+
+
+def _token(call: list[Node], forms: Mapping[Node, Form]) -> Hashable:
+    return tuple(
+        (forms[node].key, *(s if type(s) is int else None for s in forms[node].sizes))
+        for node in call
+    )
+
+
+def _values_crossing(calls: list[list[Node]]) -> list[int]:
+    """For a cut before each call, how many values it would have to hand over."""
+    position = {node: i for i, call in enumerate(calls) for node in call}
+    changes = [0] * (len(calls) + 2)
+    for node, i in position.items():
+        last = max((position.get(user, len(calls)) for user in node.users), default=i)
+        changes[i + 1] += 1
+        changes[last + 1] -= 1
+    return list(itertools.accumulate(changes))
+
+
+def _places(repeat: Repeat, crossing: list[int]) -> range:
+    """The bounds of whole repeats. Any start will do that leaves at least two."""
+    start, stop, period = repeat
+    starts = range(start, min(start + period, stop - 2 * period + 1))
+    first = min(starts, key=lambda i: crossing[i + period])
+    return range(first, stop + 1, period)

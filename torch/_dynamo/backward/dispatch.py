@@ -1,0 +1,214 @@
+"""
+Starts a backward in the C++ engine, either eagerly or with compiled autograd.
+
+Note [Compiled autograd scopes]
+The C++ engine chooses between eager and compiled autograd by one switch for the whole
+process, which each backward reads as it starts, without the GIL. To let every thread
+and task choose for itself, entering a scope only sets a context variable, and the
+switch stays off except while one compiled backward is starting:
+
+1. Every backward adds its thread to `_threads_in_backward`, and then waits for
+   `_switch_lock` if that is held.
+2. A backward that wants to be compiled takes the lock, and then looks for other
+   threads there. One that it does not see will wait in step 1, so if it sees none, it
+   can turn the switch on. If it sees one, it runs eagerly. It must not wait, as the
+   other may be waiting for it in a collective.
+3. As soon as the engine calls back into Python, the switch has been read, so it goes
+   off and the lock is released. No user code runs under the lock, and a backward
+   that is started from now on, by this one or by another thread, is eager.
+
+A KeyboardInterrupt can be raised after any call, in a `finally` block too. So nothing
+here keeps a flag for what it holds: Run.close() asks the lock, can be repeated, and is
+called twice.
+
+This is apart from compiled_autograd.py because Dynamo inlines that module.
+"""
+
+import os
+import warnings
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch.autograd.variable import (
+    _process_wide_scopes,
+    _switch_lock,
+    _threads_in_backward,
+)
+
+from .scope import governing, requesting, Scope
+
+
+_C = torch._C._dynamo.compiled_autograd
+run_in_cpp = torch._C._ImperativeEngine.run_backward
+
+_PARAMETERS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
+
+
+class Run:
+    """A compiled backward in progress. Only one thread at a time has any."""
+
+    # Whether the captured graph is running, as opposed to user code that it has called.
+    in_graph = False
+    # The autograd.Function whose backward is running untraced.
+    function: type | None = None
+    # How Dynamo is to treat the graph that is being called.
+    request: Any = None
+    # Work that has to wait until the C++ engine has returned.
+    after_engine: Callable[[], None] | None = None
+    # Runs a backward that is started inside this one, which is otherwise eager.
+    run_nested: Callable[["Run", Any, Any], Any] | None = None
+    # Whether the autograd graph is as it was, so that an eager backward could run it.
+    intact = True
+
+    def __init__(self, scope: Scope, engine: Any, args: Any, kwargs: Any) -> None:
+        self.scope, self.engine, self._args, self._kwargs = scope, engine, args, kwargs
+        self.thread: int | None = get_ident()
+        self.outer = own_run()
+        self._multithreading = torch._C._is_multithreading_enabled()
+        # Dynamo's frame callback at the place where backward() was called.
+        self.caller_callback: Any = torch._C._dynamo.eval_frame.get_eval_frame_callback()
+
+    def argument(self, name: str) -> Any:
+        """An argument of the engine's run_backward()."""
+        position = _PARAMETERS.index(name)
+        given = self._args
+        return given[position] if position < len(given) else self._kwargs.get(name)
+
+    def execute(self) -> Any:
+        global _run
+        try:
+            try:
+                # The caller may be a compiled function, but only the compiler is to trace.
+                set_eval_frame(None)
+                _switch_lock.acquire()
+                alone = set(_threads_in_backward.values()) == {self.thread}
+                if alone and _run is self.outer:
+                    _run = self
+                    torch._C._set_multithreading_enabled(False)
+                    _C.set_autograd_compiler(_begin_capture, self.scope.dynamic)
+                    result = run_in_cpp(self.engine, *self._args, **self._kwargs)
+                    if self.after_engine is not None:
+                        self.after_engine()
+                    return result
+            finally:
+                self.close()
+        finally:
+            self.close()
+
+        warnings.warn(
+            "Compiled autograd is running this backward eagerly, because another thread "
+            "is in a backward (or was, when this process was forked).",
+            stacklevel=2,
+        )
+        return _run_eagerly(self.engine, self._args, self._kwargs)
+
+    def close(self) -> None:
+        global _run
+        _switch_off()
+        if _run is self:
+            _run = self.outer
+        self.after_engine = None
+        torch._C._set_multithreading_enabled(self._multithreading)
+        set_eval_frame(self.caller_callback)
+
+
+_run: Run | None = None
+
+
+def run_backward(engine: Any, args: Any, kwargs: Any) -> Any:
+    """Takes each backward that starts in a scope, once its thread is listed."""
+    if (run := own_run()) is not None:
+        if run.run_nested is not None:
+            return run.run_nested(run, args, kwargs)
+    elif (scope := requesting()) is not None and not _force_eager():
+        return Run(scope, engine, args, kwargs).execute()
+    return _run_eagerly(engine, args, kwargs)
+
+
+def _run_eagerly(engine: Any, args: Any, kwargs: Any) -> Any:
+    with _switch_lock:
+        pass
+    return run_in_cpp(engine, *args, **kwargs)
+
+
+def _switch_off() -> None:
+    if _switch_lock._is_owned():  # type: ignore[attr-defined]
+        _C.set_autograd_compiler(None, False)
+        _switch_lock.release()
+
+
+def _begin_capture() -> Any:
+    instance = torch._dynamo.compiled_autograd.AutogradCompilerInstance
+    return instance(take_over().scope.compiler_fn)  # type: ignore[arg-type]
+
+
+def take_over() -> Run:
+    """Called as soon as the engine has handed a backward to Python."""
+    run = own_run()
+    if run is None:
+        raise RuntimeError(
+            "Compiled autograd was handed a backward that did not start in Python's "
+            "autograd engine, such as one started from C++."
+        )
+    _switch_off()
+    return run
+
+
+def own_run() -> Run | None:
+    """The innermost compiled backward that the calling thread is inside."""
+    run = _run
+    return run if run is not None and run.thread == get_ident() else None
+
+
+def _force_eager() -> bool:
+    return torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+
+def is_enabled() -> bool:
+    return requesting() is not None and not _force_eager() and own_run() is None
+
+
+def is_enabled_force_eager() -> bool:
+    return requesting() is not None and _force_eager()
+
+
+def is_disabled() -> bool:
+    scope = governing()
+    return (scope is not None and scope.compiler_fn is None) or own_run() is not None
+
+
+def in_graph() -> bool:
+    run = own_run()
+    return run is not None and run.in_graph
+
+
+def reset() -> None:
+    with _switch_lock:
+        if _run is not None and _run.thread is not None:
+            raise AssertionError(
+                "Cannot reset while in_compiled_autograd_region is True"
+            )
+        _process_wide_scopes.clear()
+        _C.set_autograd_compiler(None, False)
+        _C.set_verbose_logger(None)
+        _C.clear_cache()
+
+
+def _forget_other_threads() -> None:
+    """The child of a fork has only the thread that forked."""
+    for call, thread in list(_threads_in_backward.items()):
+        if thread != get_ident():
+            del _threads_in_backward[call]
+    if own_run() is None:
+        _C.set_autograd_compiler(None, False)
+        _switch_lock._at_fork_reinit()  # type: ignore[attr-defined]
+        if _run is not None:
+            # That backward may hold the engine's mutex for good, so it never ends.
+            _run.thread = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

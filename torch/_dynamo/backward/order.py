@@ -1,0 +1,207 @@
+"""
+Puts a captured backward in the order in which the eager engine would run it.
+
+The capture walks the autograd graph depth first. The eager engine takes, of the nodes
+that are ready, the one that the forward made last. Hooks can see the difference. It also
+keeps the nodes of one layer together, so that a layer's memory is freed before the next
+one starts, and equal layers give equal code.
+
+A backward that AOTAutograd has compiled is one node to the engine, but is pasted into
+the graph op by op. Its leaves get their gradients as soon as each is computed, as they
+would have without that compile.
+"""
+
+import heapq
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import _get_grad_fn_or_grad_acc
+from torch.fx import Graph, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..external_utils import call_accumulate_grad, call_hook
+
+
+class EagerOrder:
+    """
+    A call is what the engine does for one autograd node: its hooks, its formula, and
+    adding its results to the gradients of the next nodes. Afterwards each FX node has
+    the position of its call in meta["call"].
+    """
+
+    def __init__(self) -> None:
+        self._graph: Any = None
+        self._last: Any = None
+        self._names: list[str] = []
+        # The FX nodes after which the calls begin.
+        self._starts: Counter[Node] = Counter()
+        # For the inputs of pasted graphs, and for leaves. None if it is not known.
+        self._storages: dict[Node, StorageWeakRef | None] = {}
+        self._pasted: set[int] = set()
+
+    def begin(self, graph: Graph) -> None:
+        """Called once the graph has read its arguments."""
+        self._graph = graph
+
+    def begin_call(self, name: str) -> None:
+        if self._graph is not None:
+            self._names.append(name)
+            self._starts[next(iter(reversed(self._graph.nodes)))] += 1
+
+    def end(self) -> None:
+        self._last = next(iter(reversed(self._graph.nodes)))
+
+    def note_pasted(self) -> None:
+        self._pasted.add(len(self._names) - 1)
+
+    def note_tensor(self, node: Node, tensor: torch.Tensor | None) -> None:
+        self._storages[node] = None
+        if (
+            isinstance(tensor, torch._subclasses.FakeTensor)
+            and tensor.layout == torch.strided
+        ):
+            self._storages[node] = StorageWeakRef(tensor.untyped_storage())
+
+    def apply(self, roots: Any, inputs: Any, add: Callable[..., Any]) -> None:
+        """`roots` and `inputs` are the engine's arguments, and `add` sums two gradients."""
+        calls: list[list[Node]] = [[] for _ in self._names]
+        index = -1
+        for node in self._graph.nodes:
+            if index >= 0:
+                calls[index].append(node)
+            index += self._starts[node]
+            if node is self._last:
+                break
+        end = self._last.next
+
+        order = _eager_order(roots, inputs, self._names)
+        for position, index in enumerate(order):
+            for node in calls[index]:
+                node.meta["call"] = position
+        pasted = {i for i, index in enumerate(order) if index in self._pasted}
+        calls = [calls[index] for index in order]
+        _reorder_sums(calls, add)
+
+        for node in itertools.chain.from_iterable(calls):
+            end.prepend(node)
+        for position in pasted:
+            self._hoist_leaves(calls, position)
+
+    def _hoist_leaves(self, calls: list[list[Node]], position: int) -> None:
+        host = calls[position]
+        last_reads = self._last_reads(host)
+        hoisted: dict[Node, Node] = {}
+        for leaf in itertools.islice(calls, position + 1, None):
+            variable = next(
+                (n.args[0] for n in leaf if n.target is call_accumulate_grad), None
+            )
+            if not isinstance(variable, Node):
+                return
+            sources = [s for n in leaf for s in n.all_input_nodes if s not in leaf]
+            if any(n.target is call_hook for n in leaf):  # which may update the leaf
+                storage = self._storages.get(variable)
+                keys = (storage, None) if storage else last_reads
+                sources += [last_reads[key] for key in keys if key in last_reads]
+            anchor = max(sources)
+            if anchor.meta.get("call") != position:
+                continue
+            last = hoisted.get(anchor, anchor)
+            for node in leaf:
+                node.meta["call"] = position
+                last.append(node)
+                last = node
+            hoisted[anchor] = last
+
+    def _last_reads(self, nodes: list[Node]) -> dict[StorageWeakRef | None, Node]:
+        views = {n: {self._storages[n]} for n in nodes if n in self._storages}
+        last = {}
+        for node in nodes:
+            read = {s for source in node.all_input_nodes for s in views.get(source, ())}
+            last.update(dict.fromkeys(read, node))
+            if read and _may_return_view(node):
+                views[node] = read
+        return last
+
+
+def _may_return_view(node: Node) -> bool:
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload):
+        return True
+    return op is torch.ops.aten._unsafe_view.default or any(
+        result.alias_info for result in op._schema.returns
+    )
+
+
+def _reorder_sums(calls: list[list[Node]], add: Callable[..., Any]) -> None:
+    """Adds each term of a gradient in the call that gives it."""
+    sums = [node for call in calls for node in call if node.target is add]
+    for call in calls:
+        call[:] = [node for node in call if node.target is not add]
+    partial = {node.args[0] for node in sums}
+    for total in [node for node in sums if node not in partial]:
+        chain: list[Any] = [total]
+        while chain[-1].args[0].target is add:
+            chain.append(chain[-1].args[0])
+        chain.reverse()
+        terms = [chain[0].args[0], *(node.args[1] for node in chain)]
+        result, *rest = sorted(terms, key=lambda term: term.meta.get("call", 0))
+        for node, term in zip(chain, rest):
+            node.args, node.meta["call"] = (result, term), term.meta.get("call", 0)
+            calls[node.meta["call"]].append(node)
+            result = node
+
+
+def _eager_order(roots: Any, inputs: Any, names: Sequence[str]) -> list[int]:
+    """The indices of the capture's calls, of which the first is the engine's GraphRoot."""
+    edges: dict[Any, list[Any]] = {None: list(map(_node_of, roots))}
+    pending = list(edges[None])
+    while pending:
+        if (node := pending.pop()) not in edges:
+            edges[node] = [n for n, _ in node.next_functions if n is not None]
+            pending += edges[node]
+
+    if inputs:
+        needed = set(map(_node_of, inputs))
+        for node in reversed(list(_walk(edges, _last_first))):
+            edges[node] = [n for n in edges[node] if n in needed]
+            if edges[node]:
+                needed.add(node)
+
+    captured = {node: i for i, node in enumerate(_walk(edges, _last_first))}
+    if [node.name() for node in captured if node is not None] != names[1:]:
+        raise AssertionError("The capture did not walk the autograd graph depth first")
+    return [captured[node] for node in _walk(edges, _latest_first)]
+
+
+def _node_of(tensor: Any) -> Any:
+    with torch.inference_mode(False):
+        return _get_grad_fn_or_grad_acc(tensor)
+
+
+def _last_first(node: Any, arrival: int) -> tuple[int, int]:
+    return 0, -arrival
+
+
+def _latest_first(node: Any, arrival: int) -> tuple[int, int]:
+    return -node._sequence_nr(), arrival
+
+
+def _walk(
+    edges: dict[Any, list[Any]], priority: Callable[[Any, int], tuple[int, int]]
+) -> Iterator[Any]:
+    """Gives each node once all that lead to it have been given, least priority first."""
+    waits: dict[Any, int] = defaultdict(int)
+    for node in itertools.chain.from_iterable(edges.values()):
+        waits[node] += 1
+    ready: list[Any] = [((0, 0), None)]
+    arrivals = itertools.count()
+    while ready:
+        _, node = heapq.heappop(ready)
+        yield node
+        for successor in edges[node]:
+            waits[successor] -= 1
+            if not waits[successor]:
+                heapq.heappush(ready, (priority(successor, next(arrivals)), successor))

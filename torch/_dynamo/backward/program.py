@@ -1,0 +1,135 @@
+"""
+Cuts the nodes of a captured backward into the parts that run one after another.
+
+Note [Segments and steps in a compiled backward]
+A segment is a stretch of the graph that goes to the compiler: built-in formulas, and
+Python that Dynamo traces whole. Segments with the same code are compiled once.
+
+A step runs eagerly, on real tensors and real Nones. It is a checkpoint's recomputation,
+which has to run as its forward ran, or Python that Dynamo cannot trace. Since a segment
+is compiled when it is first called, nothing about a step's results has to be predicted.
+
+A segment gives the gradients of its leaves as results, and they are stored right after
+it. So its code does not depend on whether a leaf has a .grad already, and a step sees
+every .grad that it would see in eager. The hooks that follow a store wait with it, but
+never past other Python. Python in a segment must not touch .grad, and is made a step if
+it does. See tracing.py.
+"""
+
+import dataclasses
+import enum
+import operator
+from collections import defaultdict
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from ..external_utils import (
+    call_accumulate_grad,
+    defer_accumulate_grad,
+    FakeCompiledAutogradEngine,
+    finish_accumulate_grad,
+)
+from .calls import is_formula, is_python, read_of, sees_accumulated_grad
+
+
+class Kind(enum.Enum):
+    SEGMENT = enum.auto()
+    STEP = enum.auto()
+    # The step that unpacks all that one checkpoint has saved.
+    RECOMPUTATION = enum.auto()
+
+
+@dataclasses.dataclass
+class Part:
+    kind: Kind
+    nodes: list[Node]
+    # The values that it takes from the graph's arguments and from earlier parts.
+    args: list[Node] = dataclasses.field(default_factory=list)
+    # Those of its nodes that a later part or the graph's output uses.
+    results: list[Node] = dataclasses.field(default_factory=list)
+
+
+def working_copy(captured: Graph) -> Graph:
+    """The graph with each accumulation in two halves, and no node that stands for nothing."""
+    graph = Graph()
+    graph.output(graph.graph_copy(captured, {}))
+    nodes: list[Any] = list(graph.nodes)
+    for node in nodes:
+        if node.target is FakeCompiledAutogradEngine._exec_final_callbacks_stub:
+            graph.erase_node(node)
+        elif node.target is call_accumulate_grad:
+            variable, old, grad, _ = node.args
+            node.target, node.args = defer_accumulate_grad, (variable, grad)
+            with graph.inserting_after(node):
+                store = graph.call_function(finish_accumulate_grad, (variable, node))
+            store.meta["call"] = node.meta["call"]
+            if old is not None and old.target is getattr:
+                graph.erase_node(old)
+    # No cut is to come between a tuple and its items.
+    for node in reversed(nodes):
+        if node.target is operator.getitem and not read_of(node):
+            node.meta["call"] = node.args[0].meta["call"]
+            node.args[0].append(node)
+    return graph
+
+
+def computations(graph: Graph) -> list[Node]:
+    """The nodes that belong in a part. Each part reads the graph's arguments for itself."""
+    skipped = ("placeholder", "get_attr", "output")
+    return [n for n in graph.nodes if n.op not in skipped and not read_of(n)]
+
+
+def split(
+    nodes: Sequence[Node],
+    steps: Container[Node],
+    checkpoints: Mapping[Node, Hashable],
+    cuts: Container[Node] = (),
+) -> list[Part]:
+    """`checkpoints` gives the checkpoint of each unpack hook that has one."""
+    saved = defaultdict(list)
+    for node in nodes:
+        if node in checkpoints:
+            saved[checkpoints[node]].append(node)
+
+    parts: list[Part] = []
+    stretch: list[Node] = []
+    stores: list[Node] = []
+    has_waiting_hook = False
+
+    def cut() -> None:
+        nonlocal has_waiting_hook
+        if any(is_formula(node) or is_python(node) for node in stretch):
+            parts.append(Part(Kind.SEGMENT, stretch.copy()))
+            stretch.clear()
+        parts.extend(Part(Kind.STEP, [node]) for node in stretch + stores)
+        stretch.clear()
+        stores.clear()
+        has_waiting_hook = False
+
+    for node in nodes:
+        if node in cuts:
+            cut()
+        if node in checkpoints:
+            if checkpoints[node] in saved:
+                cut()
+                parts.append(Part(Kind.RECOMPUTATION, saved.pop(checkpoints[node])))
+        elif sees_accumulated_grad(node):
+            stores.append(node)
+            has_waiting_hook |= is_python(node)
+        elif node in steps or (node.target is operator.getitem and not stretch):
+            cut()
+            parts.append(Part(Kind.STEP, [node]))
+        else:
+            if has_waiting_hook and is_python(node):
+                cut()
+            stretch.append(node)
+    cut()
+
+    for part in parts:
+        inside = set(part.nodes)
+        sources = dict.fromkeys(s for n in part.nodes for s in n.all_input_nodes)
+        part.args = [s for s in sources if s not in inside and s.op != "get_attr"]
+        part.results = [n for n in part.nodes if not n.users.keys() <= inside]
+    return parts

@@ -1,0 +1,104 @@
+"""
+Compiles the backward that a reentrant checkpoint starts from inside a compiled backward.
+
+The C++ engine holds a mutex for as long as it calls a captured graph, and cannot capture
+or look up another meanwhile. So a graph with such a checkpoint is not run in that call,
+but once the engine has returned.
+
+Its Python still expects to be inside a backward: it may queue a callback, or ask which
+nodes will run. So it runs as the first node of an eager backward of the same roots, and
+an exception ends that before it reaches them.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from ..utils import counters
+from . import dispatch
+from .dispatch import Run, run_in_cpp
+
+
+# Past 60 nested backwards the engine starts a new thread, and each level here takes two.
+_MAX_DEPTH = 24
+
+
+def after_engine(runtime_wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    def hand_over(*args: Any) -> Any:
+        run = dispatch.take_over()
+        if not _can_wait(run):
+            return runtime_wrapper(*args)
+        run.intact = False
+        work = functools.partial(runtime_wrapper, *args)
+        run.after_engine = functools.partial(_run_in_a_backward, run, work)
+        return []
+
+    return hand_over
+
+
+def _can_wait(run: Run) -> bool:
+    depth, outer = 0, run.outer
+    while outer is not None:
+        depth, outer = depth + 1, outer.outer
+    # A reentrant checkpoint does not support `inputs`, and so the engine has no results.
+    return (
+        depth < _MAX_DEPTH
+        and not run.argument("inputs")
+        and not run.argument("create_graph")
+        and not torch.is_anomaly_enabled()
+        and all(isinstance(root, torch.Tensor) for root in run.argument("tensors"))
+    )
+
+
+class _Finished(BaseException):
+    pass
+
+
+class _First(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, work: Callable[[], Any], *roots: torch.Tensor) -> torch.Tensor:
+        ctx.work = [work]
+        return torch.empty((), device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> None:
+        ctx.work.pop()()
+        raise _Finished
+
+
+def _run_in_a_backward(run: Run, work: Callable[[], Any]) -> None:
+    with torch.inference_mode(False), torch.enable_grad():
+        first = _First.apply(work, *run.argument("tensors"))
+    run.run_nested = _run_nested
+    try:
+        keep_graph = run.argument("keep_graph")
+        grads = (first.detach(),)
+        run_in_cpp(run.engine, (first,), grads, keep_graph, False, (), True, True)
+    except _Finished:
+        pass
+
+
+def _run_nested(outer: Run, args: Any, kwargs: Any) -> Any:
+    function, outer.function = outer.function, None
+    try:
+        # The checkpoint recomputes with grad mode on, and then calls backward().
+        if function is CheckpointFunction and not torch.is_grad_enabled():
+            run = Run(outer.scope, outer.engine, args, kwargs)
+            try:
+                return run.execute()
+            except Exception as e:
+                if not run.intact:
+                    raise
+                counters["compiled_autograd"]["fallbacks"] += 1
+                warnings.warn(
+                    "Compiled autograd is running a reentrant checkpoint's backward "
+                    f"eagerly. {type(e).__name__}: {e}",
+                    stacklevel=2,
+                )
+        return run_in_cpp(outer.engine, *args, **kwargs)
+    finally:
+        outer.function = function

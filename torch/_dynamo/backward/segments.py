@@ -1,0 +1,164 @@
+"""
+Gives one graph to all segments that have the same code, in this backward or another.
+
+A segment's graph has the five arguments of a whole backward's. Its sizes are constants,
+so a block of another width has a graph of its own. But if a later backward has the same
+code with other sizes, those that differ become arguments, as automatic dynamic shapes
+would have it.
+"""
+
+import dataclasses
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from ..utils import set_locals_to_steal
+from .calls import argument_of, Form, is_python, map_operands
+from .compilers import CompiledVersions
+from .program import Part
+
+
+ARGUMENTS = ("inputs", "sizes", "scalars", "hooks", "packed_data")
+
+# One entry for each size in a segment's formulas: its value, or None if it is an argument.
+Sizes = tuple[int | None, ...]
+# For each value that a segment takes: its index in `inputs`, or None if it is no tensor.
+Aliases = tuple[int | None, ...]
+
+
+@dataclasses.dataclass
+class SegmentGraph:
+    versions: CompiledVersions
+    has_python: bool
+    # How often Dynamo has compiled it.
+    compiles: int = 0
+    # Why Dynamo cannot compile it whole, if no cut can help that.
+    failure: str = ""
+
+
+# By code, then by sizes.
+_graphs: dict[Hashable, dict[Sizes, dict[Aliases, SegmentGraph]]] = defaultdict(dict)
+_ids = itertools.count()
+
+
+def reset() -> None:
+    global _ids
+    _graphs.clear()
+    _ids = itertools.count()
+
+
+class Segment:
+    def __init__(self, root: GraphModule, part: Part, forms: Mapping[Node, Form]) -> None:
+        self._root, self.part = root, part
+        own = {node: i for i, node in enumerate(part.nodes)}
+        taken: dict[Node, int] = {}
+        code: list[Hashable] = []
+        self._sizes: list[int | Node] = []
+        for node in part.nodes:
+            form = forms[node]
+            wiring = (
+                own[s] if s in own else ~taken.setdefault(s, len(taken))
+                for s in form.operands
+            )
+            code.append((form.key, *wiring))
+            self._sizes += form.sizes
+
+        # What goes into each argument. Tensors and Nones are told apart at the call.
+        self.taken: dict[str, list[Any]] = {name: [] for name in ARGUMENTS}
+        for node in taken:
+            if node.op == "get_attr":
+                code.append(node.meta["origin"])
+            else:
+                code.append(argument_of(node) or "inputs")
+                self.taken[argument_of(node) or "inputs"].append(node)
+        self.code = (*code, tuple(own[node] for node in part.results))
+        self.sizes: Sizes = tuple(s if type(s) is int else None for s in self._sizes)
+        self._shared: dict[Aliases, SegmentGraph] = {}
+
+    def use_sizes(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.taken["sizes"] += [s for s, kept in zip(self._sizes, sizes) if kept is None]
+        self._shared = _graphs[self.code].setdefault(sizes, {})
+
+    def graph_for(self, aliases: Aliases) -> SegmentGraph:
+        graph = self._shared.get(aliases)
+        if graph is None:
+            versions = CompiledVersions(self._build(aliases))
+            has_python = any(map(is_python, self.part.nodes))
+            graph = self._shared[aliases] = SegmentGraph(versions, has_python)
+        return graph
+
+    def node_named(self, name: str) -> Node | None:
+        """Which of this segment's nodes a node of its graph stands for."""
+        names = {_name(i): node for i, node in enumerate(self.part.nodes)}
+        return names.get(name)
+
+    def _build(self, aliases: Aliases) -> GraphModule:
+        graph = Graph()
+        arguments = {name: graph.placeholder(name) for name in ARGUMENTS}
+        counts = {name: itertools.count() for name in ARGUMENTS}
+
+        def read(name: str) -> Node:
+            args = arguments[name], next(counts[name])
+            return graph.call_function(operator.getitem, args)
+
+        tensors = [read("inputs") for _ in set(aliases) - {None}]
+        variable = self.sizes.count(None)
+        copies = {}
+        for name in ARGUMENTS[1:]:
+            nodes = self.taken[name]
+            for node in nodes[: len(nodes) - variable] if name == "sizes" else nodes:
+                copies[node] = read(name)
+        for node, index in zip(self.taken["inputs"], aliases):
+            copies[node] = read("packed_data") if index is None else tensors[index]
+        sizes = iter([read("sizes") if s is None else s for s in self.sizes])
+
+        def copy_of(node: Node) -> Node:
+            if node not in copies:
+                copies[node] = graph.get_attr(node.target)  # type: ignore[arg-type]
+            return copies[node]
+
+        for i, node in enumerate(self.part.nodes):
+            args, kwargs = map_operands(node, copy_of, lambda _: next(sizes))
+            copies[node] = graph.create_node(node.op, node.target, args, kwargs, _name(i))
+            copies[node].meta = node.meta.copy()
+        graph.output([copies[node] for node in self.part.results])
+        gm = GraphModule(self._root, graph, f"CompiledAutogradSegment{next(_ids)}")
+        set_locals_to_steal(gm, ["inputs"])
+        return gm
+
+
+def _name(index: int) -> str:
+    return f"node_{index}"
+
+
+def share_graphs(segments: Sequence[Segment]) -> None:
+    """Chooses which sizes are arguments, for the segments of one backward."""
+    by_code = defaultdict(list)
+    for segment in segments:
+        by_code[segment.code].append(segment)
+    for code, equals in by_code.items():
+        wanted = dict.fromkeys(segment.sizes for segment in equals)
+        # Sizes that this backward has too have not changed. They are another block's.
+        outdated = [s for s in _graphs[code] if not any(_covers(s, w) for w in wanted)]
+        known = list(_graphs[code])
+        chosen = {}
+        for sizes in wanted:
+            options = [s for s in known if _covers(s, sizes)]
+            options = options or [_widen(s, sizes) for s in outdated] or [sizes]
+            chosen[sizes] = min(options, key=lambda s: s.count(None))
+            known.append(chosen[sizes])
+        for segment in equals:
+            segment.use_sizes(chosen[segment.sizes])
+
+
+def _covers(general: Sizes, special: Sizes) -> bool:
+    return all(a is None or a == b for a, b in zip(general, special))
+
+
+def _widen(old: Sizes, new: Sizes) -> Sizes:
+    return tuple(b if a == b else None for a, b in zip(old, new))

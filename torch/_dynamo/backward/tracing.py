@@ -1,0 +1,124 @@
+"""
+Has Dynamo compile a graph of a backward whole, or else say which node it cannot trace.
+
+Only Dynamo knows whether some Python traces, and it is hidden inside the compiler that
+the user gave. So the caller leaves a Request in its Run, which convert_frame looks for.
+If the graph would break, Dynamo raises NotTraced. Nothing of the graph has run by then,
+so the caller can cut it at that node and go on.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import config, graph_break_hints
+from ..exc import unimplemented, Unsupported, UserError
+from . import dispatch
+
+
+# Python whose guards fail this often differs from block to block, or from step to step.
+_MAX_COMPILES_WITH_PYTHON = 4
+
+
+@dataclasses.dataclass(slots=True)
+class Request:
+    # The graph's first argument, by which its frame is known.
+    inputs: list[torch.Tensor]
+    # For a segment, its SegmentGraph and the sizes that it takes as arguments.
+    segment: Any = None
+    sizes: Sequence[int] = ()
+    # Whether to raise NotTraced at all, and whether to do so under fullgraph=True.
+    may_refuse: bool = True
+    overrides_fullgraph: bool = False
+    # Whether to raise it also for errors that no cut could avoid.
+    refuses_any_error: bool = False
+    touched_grad: bool = False
+
+
+class NotTraced(BaseException):
+    """Not an Exception, so that neither Dynamo nor a compiler's wrapper suppresses it."""
+
+    def __init__(self, reason: str, node_name: str = "") -> None:
+        self.reason, self.node_name = reason, node_name
+
+
+def _current_request() -> Request | None:
+    run = dispatch.own_run()
+    return run.request if run is not None and run.in_graph else None
+
+
+@contextlib.contextmanager
+def as_requested(frame: Any, fullgraph: bool) -> Iterator[None]:
+    """Goes around the compile of each frame."""
+    request = _current_request()
+    if request is None or not _takes(frame, request.inputs):
+        yield
+        return
+
+    segment = request.segment
+    has_python = segment is not None and segment.has_python
+    with contextlib.ExitStack() as stack:
+        if segment is not None:
+            segment.compiles += 1
+            # A replay overwrites the results of the last one, and those of a segment
+            # that runs for each block are still in use.
+            stack.enter_context(torch._dynamo.override_cudagraphs(fwd=False))
+            stack.enter_context(_dynamic_where_equal_to(request.sizes))
+        if not request.may_refuse:
+            yield
+            return
+        if has_python and segment.compiles > _MAX_COMPILES_WITH_PYTHON:
+            raise NotTraced("it keeps being compiled again")
+
+        stack.enter_context(torch._dynamo.error_on_graph_break(True))
+        try:
+            yield
+        except Exception as e:
+            name = _node_name(e)
+            is_break = isinstance(e, (Unsupported, UserError)) or config.suppress_errors
+            may_pass = request.overrides_fullgraph or request.touched_grad
+            if (fullgraph and not may_pass) or not (
+                is_break or name or has_python or request.refuses_any_error
+            ):
+                raise
+            if isinstance(e, Unsupported):
+                e.remove_from_stats()
+            raise NotTraced(f"{type(e).__name__}: {e}", name) from None
+
+
+def _takes(frame: Any, inputs: list[torch.Tensor]) -> bool:
+    return any(
+        value is inputs or (type(value) is tuple and value and value[0] is inputs)
+        for value in frame.f_locals.values()
+    )
+
+
+def _dynamic_where_equal_to(sizes: Sequence[int]) -> Any:
+    """The graph is new to Dynamo, which has not seen the tensors with these sizes change."""
+    values = [str(size) for size in sorted(set(sizes)) if size > 1]
+    settings: Any = torch.compiler.config
+    return settings.patch(dynamic_values=",".join([settings.dynamic_values, *values]))
+
+
+def _node_name(error: Exception) -> str:
+    for frame in getattr(error, "real_stack", None) or ():
+        if frame.filename.startswith("<eval_with_key>"):
+            return frame.line.partition(" ")[0]
+    return ""
+
+
+def check_grad_access() -> None:
+    """See Note [Segments and steps in a compiled backward]"""
+    request = _current_request()
+    if request is not None and request.segment is not None:
+        request.touched_grad = True
+        unimplemented(
+            gb_type="Access to .grad in a segment of a compiled backward",
+            context="",
+            explanation="Compiled autograd stores the gradients of a segment after it "
+            "has run, so code that reads or writes .grad runs eagerly between segments.",
+            hints=[*graph_break_hints.FUNDAMENTAL],
+        )
