@@ -1,0 +1,122 @@
+"""
+Gives each gradient the dtype that the eager engine would cast it to.
+
+That depends on two things that are not in the key of the C++ cache. One is the
+grad_dtype of each leaf. The other is autocast around backward(), which can change the
+dtype of what a pasted AOTAutograd backward returns, as the capture does not check those
+results. So each call looks at both, and gets a copy of the graph if it needs casts.
+"""
+
+import copy
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ..external_utils import call_accumulate_grad, call_hook, cast_grad
+from .calls import is_bookkeeping
+from .dispatch import Run
+
+
+_T = TypeVar("_T")
+
+
+class ByDtypes(Generic[_T]):
+    """Holds what `make` gives for each version of a graph."""
+
+    def __init__(
+        self, gm: GraphModule, make: Callable[[GraphModule], _T], add: Callable[..., Any]
+    ) -> None:
+        """`add` is the function that sums two gradients."""
+        self._gm, self._make, self._add = gm, make, add
+        self._leaves = [node.args[0].args[1] for node in _accumulations(gm.graph)]
+        self._has_pasted = any("result_dtype" in node.meta for node in gm.graph.nodes)
+        self._versions: dict[Any, _T] = {}
+        self._captured_casts = False
+
+    def get(self, run: Run, inputs: Sequence[torch.Tensor]) -> _T:
+        """The first call must be for the backward that was captured."""
+        if self._leaves:
+            leaves: Any = [inputs[index] for index in self._leaves]
+        else:
+            wanted = run.argument("inputs") or ()
+            leaves = [t if getattr(t, "is_leaf", False) else None for t in wanted]
+        autocast = self._has_pasted and torch._C._is_any_autocast_enabled()
+        key = autocast, *[t is not None and t.grad_dtype for t in leaves]
+        version = self._versions.get(key)
+        if version is None:
+            casts = any(t is not None and t.grad_dtype != t.dtype for t in leaves)
+            if not self._versions:
+                self._captured_casts = casts
+            as_captured = not (autocast or casts or self._captured_casts)
+            gm = self._gm if as_captured else self._with_casts(autocast, leaves)
+            version = self._versions[key] = self._make(gm)
+        return version
+
+    def _with_casts(self, autocast: bool, leaves: Sequence[Any]) -> GraphModule:
+        graph = Graph()
+        graph.output(graph.graph_copy(self._gm.graph, {}))
+        if autocast:
+            for node in [n for n in graph.nodes if "result_dtype" in n.meta]:
+                cast = _cast(node, node.meta["result_dtype"])
+                paste = node.meta["origin"][0]
+                for user in [u for u in node.users if u is not cast]:
+                    if user.meta.get("origin", (None,))[0] != paste or (
+                        user.meta["call"] != node.meta["call"]
+                    ):
+                        user.replace_input_with(node, cast)
+
+        output: Any = graph.output_node()
+        grads = list(output.args[0])
+        for node, leaf in zip(_accumulations(graph), leaves):
+            node.update_arg(2, self._give_dtype(node.args[2], leaf.grad_dtype))
+        for i, (grad, leaf) in enumerate(zip(grads, leaves)):
+            if leaf is not None:
+                grads[i] = self._give_dtype(grad, leaf.grad_dtype)
+        output.args = (grads,)
+        gm = GraphModule(self._gm, graph, type(self._gm).__name__)
+        gm.meta = copy.copy(self._gm.meta)
+        return gm
+
+    def _give_dtype(self, grad: Any, dtype: torch.dtype | None) -> Any:
+        """Casts each term of a leaf's gradient, before any hook sees it."""
+        if grad is None:
+            return None
+        if grad.target is self._add:
+            total = grad
+            while grad.args[0].target is self._add:  # too many to recurse
+                grad.update_arg(1, self._give_dtype(grad.args[1], dtype))
+                grad = grad.args[0]
+            grad.args = tuple(self._give_dtype(term, dtype) for term in grad.args)
+            return total
+        if grad.target is call_hook:
+            grad.update_arg(1, self._give_dtype(grad.args[1], dtype))
+            return grad
+        if grad.target is cast_grad:
+            grad = grad.args[0]
+        elif grad.target is operator.getitem:
+            source, index = grad.args
+            if source.target is call_hook:
+                given = list(source.args[1])
+                given[index] = self._give_dtype(given[index], dtype)
+                source.update_arg(1, given)
+                return grad
+            if is_bookkeeping(source) and source.target is not operator.getitem:
+                # The last field of the packed InputMetadata is the dtype to cast to.
+                metadata = list(source.args[1])
+                metadata[index] = (*metadata[index][:-1], None)
+                source.update_arg(1, metadata)
+        return grad if dtype is None else _cast(grad, dtype)
+
+
+def _accumulations(graph: Graph) -> list[Any]:
+    return graph.find_nodes(op="call_function", target=call_accumulate_grad)
+
+
+def _cast(grad: Node, dtype: torch.dtype) -> Node:
+    with grad.graph.inserting_after(grad):
+        cast = grad.graph.call_function(cast_grad, (grad, dtype))
+    cast.meta["call"] = grad.meta["call"]
+    return cast
