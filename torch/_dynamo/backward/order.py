@@ -46,8 +46,12 @@ class EagerOrder:
         """Called once the graph has read its arguments."""
         self._graph = graph
 
+    @property
+    def has_begun(self) -> bool:
+        return self._graph is not None
+
     def begin_call(self, name: str) -> None:
-        if self._graph is not None:
+        if self.has_begun:
             self._names.append(name)
             self._starts[next(iter(reversed(self._graph.nodes)))] += 1
 
