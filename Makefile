@@ -28,9 +28,11 @@ setup: .venv/requirements.txt
 lint: setup
 	PATH="$$PWD/$(BIN):$$PATH" lintrunner --all-files
 
+format: FORMATTED = $(filter-out torch/%,$(shell git ls-files '*.py')) \
+	$(addprefix worktree/,$(shell git ls-files 'torch/*.py'))
 format: setup
-	$(BIN)/ruff check --quiet --fix-only
-	$(BIN)/ruff format --quiet
+	$(BIN)/ruff check --quiet --fix-only --config pyproject.toml $(FORMATTED)
+	$(BIN)/ruff format --quiet --config pyproject.toml $(FORMATTED)
 
 # ARGS go to the last one, as in ARGS="--device cuda".
 bench: setup

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from sandbox import (
     commit,
@@ -86,6 +88,30 @@ index {old}..{new} 100644
     box.run("-c", "import torch.lazy; assert torch.lazy.value == 2")
 
 
+def test_later_patch_edits_a_new_file(box):
+    commit(
+        box.work, "[extra] Make it two\n\nNeeds: first", {"torch/extra.py": "x = 2\n"}
+    )
+    box.tool("save")
+    assert (box.checkout / "torch/extra.py").read_text() == "x = 2\n"
+    shutil.rmtree(box.work)
+    box.tool("develop")
+    versions = [git(box.work, "show", f"{c}:torch/extra.py") for c in ("HEAD^", "HEAD")]
+    assert versions == ["x = 1", "x = 2"]
+    assert box.tool("save").stdout == "Nothing to save.\n"
+    box.tool("enable")
+    box.run("-c", "import torch.extra; assert torch.extra.x == 2")
+
+    write(box.checkout, {"torch/extra.py": "x = 3\n"})
+    assert "changed where extra-make-it-two edits it" in box.refused("enable")
+
+
+def test_later_patch_may_not_delete_a_new_file(box):
+    git(box.work, "rm", "torch/extra.py")
+    commit(box.work, "Drop it")
+    assert "which belongs to first" in box.refused("save")
+
+
 def test_save_removes_a_dropped_patch_and_keeps_comments(box):
     write(box.checkout, {"patches/series": "# Core\nfirst\nsecond\n\n# More\nthird\n"})
     git(box.work, "rebase", "--onto", "HEAD~2", "HEAD~1")
@@ -140,7 +166,7 @@ def test_develop_keeps_uncommitted_edits(box):
     "message, files, expected",
     [
         (None, {"torch/new.py": ""}, "uncommitted changes (torch/new.py)"),
-        ("Edit", {"torch/extra.py": "x = 2\n"}, "which belongs to first"),
+        ("Edit", {"test/dynamo/test_c.py": ""}, "which belongs to second"),
         ("fixup! [core] Set a", {"torch/lazy.py": ""}, "--autosquash"),
         ("Edit\n\nOne\n---\nTwo", {"torch/lazy.py": ""}, "indent that line"),
         ("Edit\n\nPatch: first", {"torch/lazy.py": ""}, "two patches are named first"),

@@ -10,7 +10,7 @@ from .series import BASE, Patch
 
 
 def edited_paths(patches: Sequence[Patch]) -> set[str]:
-    """The files of PyTorch's that the patches edit."""
+    """The files that the patches edit: PyTorch's, and those of earlier patches."""
     git = Git.plain(Path("/"))
     paths = set()
     for patch in filter(lambda patch: patch.edits, patches):

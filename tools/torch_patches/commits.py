@@ -36,11 +36,14 @@ def to_patches(git: Git, tip: str) -> list[Patch]:
         _check_message(subject, body)
         diff = "-r", "--no-renames", f"{commit}^", commit
         added = git.paths("diff-tree", "--name-only", "--diff-filter=A", *diff)
-        for path in owners.keys() & git.paths("diff-tree", "--name-only", *diff):
-            raise Refusal(
-                f"{name} changes {path}, which belongs to {owners[path]}: move that "
-                "change into its commit with `git commit --fixup` and `git rebase -i`"
-            )
+        changed = git.paths("diff-tree", "--name-only", *diff)
+        deleted = git.paths("diff-tree", "--name-only", "--diff-filter=D", *diff)
+        for path in owners.keys() & changed:
+            if path in deleted or not path.startswith("torch/"):
+                raise Refusal(
+                    f"{name} changes {path}, which belongs to {owners[path]}: move that "
+                    "change into its commit with `git commit --fixup` and `git rebase -i`"
+                )
         owners |= dict.fromkeys(added, name)
         # The blobs' names let git merge three-way where a file has moved on.
         options = "--patch", "--full-index", "--binary", "--diff-filter=a"

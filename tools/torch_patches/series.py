@@ -5,11 +5,12 @@ import email.policy
 import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from .errors import Refusal
 from .git import EMAIL, NAME
+from .revisions import replay
 
 
 BASE = "2.16.0"
@@ -29,8 +30,8 @@ class Patch:
     subject: str
     body: str  # without our trailers
     needs: tuple[str, ...]
-    edits: str  # a diff of files that PyTorch already has
-    new_files: Mapping[str, bytes]
+    edits: str  # a diff of files that PyTorch has, or that an earlier patch adds
+    new_files: Mapping[str, bytes]  # before the edits of later patches
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]*", self.name):
@@ -76,7 +77,8 @@ def read_file(path: str) -> bytes | None:
 def read() -> list[Patch]:
     patches = [_read_patch(name) for name in order(_read_text(ORDER, "the series"))]
     check(patches)
-    return patches
+    added = _new_files(patches, undo=True)
+    return [replace(p, new_files={f: added[f] for f in p.new_files}) for p in patches]
 
 
 def order(text: str) -> list[str]:
@@ -126,7 +128,7 @@ def select(patches: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
 
 def contents(patches: Sequence[Patch]) -> dict[str, bytes]:
     """Every file that stores these patches, by its path from the root."""
-    files = {path: new for patch in patches for path, new in patch.new_files.items()}
+    files = _new_files(patches, undo=False)
     files |= {f"patches/{p.name}.patch": p.text().encode() for p in patches}
     files[ORDER] = "".join(f"{patch.name}\n" for patch in patches).encode()
     return files
@@ -134,6 +136,11 @@ def contents(patches: Sequence[Patch]) -> dict[str, bytes]:
 
 def digest(patches: Sequence[Patch]) -> str:
     return hashlib.sha256(repr(contents(patches)).encode()).hexdigest()[:8]
+
+
+def _new_files(patches: Sequence[Patch], *, undo: bool) -> dict[str, bytes]:
+    files = {path: new for patch in patches for path, new in patch.new_files.items()}
+    return replay(files, {patch.name: patch.edits for patch in patches}, undo=undo)
 
 
 def _name_on(line: str) -> str:

@@ -127,12 +127,15 @@ def _store_ancestors(git: Git, patches: Sequence[Patch]) -> None:
     The base's files come from the repository's history or from the install. Where
     neither has them, a patch still applies if its context is intact.
     """
+    edited = edited_paths(patches)
     with contextlib.suppress(Refusal):
         stock = install.find()
-        for content in filter(None, map(stock.read, edited_paths(patches))):
+        for content in filter(None, map(stock.read, edited)):
             git.raw("hash-object", "-w", "--stdin", stdin=content)
     with tempfile.TemporaryDirectory() as scratch:
         for patch in patches:
+            for path in edited & patch.new_files.keys():
+                git.raw("hash-object", "-w", "--stdin", stdin=patch.new_files[path])
             index = str(Path(scratch, patch.name))
             with contextlib.suppress(GitError):
                 git("apply", f"--build-fake-ancestor={index}", stdin=patch.edits)
