@@ -11,9 +11,6 @@ from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 
 
-
-
-
 class TestFailedCapture(CompiledAutogradTestCase):
     def fail_a_capture(self, device):
         """Returns the error, whose traceback keeps the capture alive."""

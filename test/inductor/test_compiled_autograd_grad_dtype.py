@@ -3,13 +3,10 @@
 from compiled_autograd_utils import CompiledAutogradTestCase
 
 import torch
-from torch._subclasses import FakeTensorMode
 from torch._inductor.test_case import run_tests
+from torch._subclasses import FakeTensorMode
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import parametrize
-
-
-
 
 
 class TestGradDtype(CompiledAutogradTestCase):

@@ -2,13 +2,9 @@
 
 from compiled_autograd_utils import CompiledAutogradTestCase, leaf
 
-import torch
 from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import parametrize
-
-
-
 
 
 class TestNodeHooks(CompiledAutogradTestCase):

@@ -7,9 +7,6 @@ from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 
 
-
-
-
 class TestNoneOperands(CompiledAutogradTestCase):
     def check(self, device, fn):
         def job(context):

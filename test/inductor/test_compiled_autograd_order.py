@@ -7,9 +7,6 @@ from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 
 
-
-
-
 class TestEagerOrder(CompiledAutogradTestCase):
     def test_hooks_of_parallel_branches(self, device):
         def job(context):
@@ -30,7 +27,9 @@ class TestEagerOrder(CompiledAutogradTestCase):
             for i, branch in enumerate(branches):
                 branch.register_hook(lambda grad, i=i: calls.append(i))
             with context:
-                grads = torch.autograd.grad(torch.stack(branches[::-1]).sum(), leaves[1:])
+                grads = torch.autograd.grad(
+                    torch.stack(branches[::-1]).sum(), leaves[1:]
+                )
             return calls, grads
 
         self.assertSameAsEager(job, fullgraph=True)

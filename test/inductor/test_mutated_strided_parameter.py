@@ -26,7 +26,9 @@ class TestMutatedStridedParameter(TestCase):
         self.assertEqual(*results)
 
 
-instantiate_device_type_tests(TestMutatedStridedParameter, globals(), only_for=("cpu", "cuda"))
+instantiate_device_type_tests(
+    TestMutatedStridedParameter, globals(), only_for=("cpu", "cuda")
+)
 
 if __name__ == "__main__":
     run_tests()

@@ -52,7 +52,9 @@ def sees_accumulated_grad(node: Node) -> bool:
     """Whether it is the store to a leaf's .grad, or a hook that follows that."""
     if node.target is call_hook:
         kind = node.kwargs["hook_type"]
-        return kind == "post_acc_grad_hook" or (kind == "post_hook" and not node.args[1])
+        return kind == "post_acc_grad_hook" or (
+            kind == "post_hook" and not node.args[1]
+        )
     return node.target is finish_accumulate_grad
 
 

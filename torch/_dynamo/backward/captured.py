@@ -77,11 +77,15 @@ class CapturedBackward:
             self._executors[plan] = self._make_executor(plan)
         executor = self._executors[plan]
         if executor is None:
-            may_refuse = isinstance(compiler, DefaultCompiler) and self._whole_may_refuse
+            may_refuse = (
+                isinstance(compiler, DefaultCompiler) and self._whole_may_refuse
+            )
             run.request = Request(inputs, may_refuse=may_refuse)
             try:
                 fn = self._versions.get(compiler)
-                return fn(inputs, self._size_carriers.wrap(sizes), scalars, hooks, packed)
+                return fn(
+                    inputs, self._size_carriers.wrap(sizes), scalars, hooks, packed
+                )
             except NotTraced as e:
                 nodes = self._graph.nodes
                 culprit = next((n for n in nodes if n.name == e.node_name), None)
@@ -181,7 +185,11 @@ class _CuttableGraph:
             saved = self._checkpoints(frames)
             nodes = [n for n in self._by_callee.get(call_hook, ()) if n not in saved]
             self._hooks_of[frames] = [(n, _index(n.args[0])) for n in nodes]
-        found = [n for n, i in self._hooks_of[frames] if calls.hook_callee(hooks[i]) in callees]
+        found = [
+            n
+            for n, i in self._hooks_of[frames]
+            if calls.hook_callee(hooks[i]) in callees
+        ]
         return frozenset(found).union(*(self._by_callee.get(c, ()) for c in callees))
 
     def cuts(self, plan: _Plan) -> set[Node]:
@@ -200,7 +208,9 @@ class _CuttableGraph:
         steps = plan.steps.union(filter(_is_reentrant_checkpoint, nodes))
         checkpoints = self._checkpoints(plan.frames)
         parts = program.split(nodes, steps, checkpoints, self.cuts(plan))
-        return Executor(self._captured, self.slots, parts, self._forms, plan.has_checkpoints)
+        return Executor(
+            self._captured, self.slots, parts, self._forms, plan.has_checkpoints
+        )
 
     def _checkpoints(self, frames: Any) -> dict[Node, int]:
         unpacks = filter(calls.is_unpack, self.nodes if frames else ())
@@ -234,7 +244,9 @@ def _may_cut_unasked(compiler: CompilerFn) -> bool:
     if not isinstance(compiler, DefaultCompiler):
         return False
     kwargs, inductor = compiler.kwargs, torch._inductor
-    options = kwargs.get("options") or inductor.list_mode_options(kwargs.get("mode") or "default")
+    options = kwargs.get("options") or inductor.list_mode_options(
+        kwargs.get("mode") or "default"
+    )
     return not (
         options.get("triton.cudagraphs", inductor.config.triton.cudagraphs)
         or kwargs["backend"] == "cudagraphs"

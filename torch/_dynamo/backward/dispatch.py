@@ -69,7 +69,9 @@ class Run:
         self.outer = own_run()
         self._multithreading = torch._C._is_multithreading_enabled()
         # Dynamo's frame callback at the place where backward() was called.
-        self.caller_callback: Any = torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        self.caller_callback: Any = (
+            torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        )
 
     def argument(self, name: str) -> Any:
         """An argument of the engine's run_backward()."""

@@ -27,7 +27,10 @@ class ByDtypes(Generic[_T]):
     """Holds what `make` gives for each version of a graph."""
 
     def __init__(
-        self, gm: GraphModule, make: Callable[[GraphModule], _T], add: Callable[..., Any]
+        self,
+        gm: GraphModule,
+        make: Callable[[GraphModule], _T],
+        add: Callable[..., Any],
     ) -> None:
         """`add` is the function that sums two gradients."""
         self._gm, self._make, self._add = gm, make, add

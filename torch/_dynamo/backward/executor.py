@@ -42,7 +42,9 @@ class Slots:
             if node.op != "placeholder" and node not in reads and node.users:
                 self.of[node] = len(order) + len(self._rest)
                 is_attr = node.op == "get_attr"
-                self._rest.append(operator.attrgetter(node.target)(root) if is_attr else None)
+                self._rest.append(
+                    operator.attrgetter(node.target)(root) if is_attr else None
+                )
 
     def take(self, args: Sequence[Sequence[Any]]) -> list[Any]:
         """Empties the first argument, as a compiled graph does."""
@@ -105,7 +107,9 @@ class Executor:
 
 
 class _Step:
-    def __init__(self, gm: GraphModule, node: Any, slots: Slots, frees: list[int]) -> None:
+    def __init__(
+        self, gm: GraphModule, node: Any, slots: Slots, frees: list[int]
+    ) -> None:
         self._node, self._slots, self._frees = node, slots.of, frees
         self._result = slots.of.get(node)
         self._fn = node.target
@@ -174,15 +178,15 @@ class SegmentCall:
         self._frees_before = [slot for slot in frees if slot in self._values]
         self._frees_after = [slot for slot in frees if slot not in self._values]
 
-    def __call__(
-        self, values: list[Any], run: Run, compiler: CompilerFn
-    ) -> None:
+    def __call__(self, values: list[Any], run: Run, compiler: CompilerFn) -> None:
         inputs, aliases, others = self._sort(values)
         sizes = [size if slot is None else values[slot] for slot, size in self._sizes]
         scalars, hooks, packed = ([values[slot] for slot in s] for s in self._others)
         graph = self.segment.graph_for(aliases)
         uncompiled = not inputs or (run.outer is not None and graph.failure)
-        fn = graph.versions.graph.forward if uncompiled else graph.versions.get(compiler)
+        fn = (
+            graph.versions.graph.forward if uncompiled else graph.versions.get(compiler)
+        )
         if inputs and uncompiled:
             _note_uncompiled(graph.failure)
         for slot in self._frees_before:

@@ -60,7 +60,9 @@ class _Finished(BaseException):
 
 class _First(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, work: Callable[[], Any], *roots: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any, work: Callable[[], Any], *roots: torch.Tensor
+    ) -> torch.Tensor:
         ctx.work = [work]
         return torch.empty((), device="cpu")
 

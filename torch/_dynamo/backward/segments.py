@@ -52,7 +52,9 @@ def reset() -> None:
 
 
 class Segment:
-    def __init__(self, root: GraphModule, part: Part, forms: Mapping[Node, Form]) -> None:
+    def __init__(
+        self, root: GraphModule, part: Part, forms: Mapping[Node, Form]
+    ) -> None:
         self._root, self.part = root, part
         own = {node: i for i, node in enumerate(part.nodes)}
         taken: dict[Node, int] = {}
@@ -81,7 +83,9 @@ class Segment:
 
     def use_sizes(self, sizes: Sizes) -> None:
         self.sizes = sizes
-        self.taken["sizes"] += [s for s, kept in zip(self._sizes, sizes) if kept is None]
+        self.taken["sizes"] += [
+            s for s, kept in zip(self._sizes, sizes) if kept is None
+        ]
         self._shared = _graphs[self.code].setdefault(sizes, {})
 
     def graph_for(self, aliases: Aliases) -> SegmentGraph:
@@ -124,7 +128,9 @@ class Segment:
 
         for i, node in enumerate(self.part.nodes):
             args, kwargs = map_operands(node, copy_of, lambda _: next(sizes))
-            copies[node] = graph.create_node(node.op, node.target, args, kwargs, _name(i))
+            copies[node] = graph.create_node(
+                node.op, node.target, args, kwargs, _name(i)
+            )
             copies[node].meta = node.meta.copy()
         graph.output([copies[node] for node in self.part.results])
         gm = GraphModule(self._root, graph, f"CompiledAutogradSegment{next(_ids)}")
