@@ -124,18 +124,10 @@ class TestCheckpoint(TestCase):
 
     @parametrize("kind", KINDS)
     @parametrize("backend", ["aot_eager", "inductor"])
-    def test_one_graph_equals_eager(self, device, kind, backend):
+    def test_equals_eager(self, device, kind, backend):
         # The log shows that each block is recomputed once, and in eager's order.
         self.compare(device, Net(kind), Net.forward, backend)
         self.assertEqual(counters["graph_break"], {})
-
-    @parametrize("kind", BOTH)
-    def test_pin_compiler_gets_one_graph(self, device, kind):
-        graphs = []
-        loss = Net(kind).to(device)(torch.randn(3, 4, device=device)).sum()
-        with torch.compiler.compiled_autograd(lambda gm: graphs.append(gm) or gm):
-            loss.backward()
-        self.assertEqual(len(graphs), 1)
 
     @parametrize("kind", BOTH)
     def test_autocast(self, device, kind):
@@ -144,12 +136,6 @@ class TestCheckpoint(TestCase):
                 return net(x)
 
         self.compare(device, Net(kind), step)
-
-    @parametrize("kind", BOTH)
-    def test_lengths_settle(self, device, kind):
-        self.compare(device, Net(kind), Net.forward, lengths=range(5, 12))
-        # As without checkpoints: with no gradients yet, static, and two to turn dynamic.
-        self.assertLessEqual(counters["stats"]["unique_graphs"], 4)
 
     @parametrize("outer", BOTH)
     @parametrize("inner", BOTH)

@@ -55,6 +55,20 @@ class TestContextManager(TestCase):
             self.assertEqual(counters["compiled_autograd"]["captures"], captures)
         self.assertGreater(counters["inductor"]["fxgraph_cache_miss"], 0)
 
+    def test_default_follows_the_override(self, device):
+        used = []
+
+        def backend(name):
+            return lambda gm, _: lambda *args: used.append(name) or gm(*args)
+
+        for name in ("first", "second"):
+            override = {"backend": backend(name)}
+            with config.patch(compiled_autograd_kwargs_override=override):
+                with torch.compiler.compiled_autograd():
+                    self.step(device)
+        self.assertEqual(used, ["first", "second"])
+        self.assertEqual(counters["compiled_autograd"]["captures"], 1)
+
     def test_dynamic(self, device):
         with torch.compiler.compiled_autograd(self.compiler, dynamic=True):
             self.assertTrue(self.step(device, 3) and self.step(device, 4))

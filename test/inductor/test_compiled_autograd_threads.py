@@ -1,6 +1,7 @@
 # Owner(s): ["module: compiled autograd"]
 
 import contextlib
+import itertools
 import os
 import random
 import sys
@@ -194,6 +195,43 @@ class TestScopes(TestCase):
         self.assertEqual(_threads_in_backward, {})
         self.assertFalse(step(device))
         self.assertTrue(ca._enable(no_dynamo)(step)(device))
+
+
+class TestInterrupt(TestCase):
+    def test_at_each_place_that_can_see_a_signal(self):
+        """Python looks for signals as a function starts, and after a call to C."""
+        files = ca.dispatch.__file__, torch.autograd.variable.__file__
+
+        def interrupted_at(place):
+            places = itertools.count()
+
+            def profile(frame, event, arg):
+                if event in ("call", "c_return") and frame.f_code.co_filename in files:
+                    if next(places) == place:
+                        raise KeyboardInterrupt
+
+            with ca._enable(no_dynamo):
+                loss = torch.ones(3, requires_grad=True).sin().sum()
+                try:
+                    sys.setprofile(profile)
+                    loss.backward()
+                except KeyboardInterrupt:
+                    return True
+                finally:
+                    sys.setprofile(None)
+            return False
+
+        compiled_step = ca._enable(no_dynamo)
+        self.assertFalse(interrupted_at(-1))  # captures
+        for place in itertools.count():
+            if not interrupted_at(place):
+                break
+            self.assertFalse(_switch_lock._is_owned())
+            self.assertEqual(_threads_in_backward, {})
+            self.assertTrue(torch._C._is_multithreading_enabled())
+            self.assertFalse(on_thread(step, "cpu"))
+            self.assertTrue(compiled_step(step)("cpu"))
+        self.assertGreater(place, 10)
 
 
 @unittest.skipUnless(hasattr(os, "fork"), "needs fork")

@@ -19,6 +19,25 @@ class TestReentrantCheckpointUnderHooks(TestCase):
             y.sum().backward()
         self.assertEqual((x.grad, weight.grad), (weight * 2, x * 2))
 
+    def test_backward_sees_the_flag(self, device):
+        class CountsFlags(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, constant):
+                ctx.save_for_backward(x, constant)
+                return x.clone()
+
+            @staticmethod
+            def backward(ctx, grad):
+                x, constant = ctx.saved_tensors
+                return grad * (x.requires_grad + 2 * constant.requires_grad), None
+
+        x = torch.randn(3, device=device, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda t: t):
+            y = CountsFlags.apply(x, x.detach())
+        with torch.compiler.compiled_autograd(torch.compile(backend="aot_eager")):
+            y.sum().backward()
+        self.assertEqual(x.grad, torch.ones_like(x))
+
 
 instantiate_device_type_tests(
     TestReentrantCheckpointUnderHooks, globals(), only_for=("cpu", "cuda")

@@ -6,11 +6,15 @@ A backward takes this path:
     context, scope    whether it is compiled, and with which compiler
     dispatch          hands it to the C++ engine, which looks it up or captures it
     order             puts a new capture in the order of the eager engine
+    reentrant         waits for the engine to return, if it has a reentrant checkpoint
+    dtypes            adds the casts that this call needs
     captured          decides whether it runs as one graph, or is cut
     cuts, repeats     where to cut it
     program           the segments and steps that the cuts leave
     segments          one graph for all segments with the same code
     executor          runs them
+    tracing           has Dynamo compile a segment whole, or say what must be a step
+    untraced          calls the user's code in a step
 
 No module here imports compiled_autograd.py while it is being imported.
 """
