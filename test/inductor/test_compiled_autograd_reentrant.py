@@ -29,7 +29,7 @@ class TestReentrantBlocks(CompiledAutogradTestCase):
             for weight in weights:
                 y = reentrant(lambda t, weight=weight: (t * weight).tanh(), y)
             with context:
-                y.sum().backward()
+                y.square().sum().backward()
             return x.grad, [weight.grad for weight in weights]
 
         self.assertEqual(self.ops_of(job)["aten.tanh_backward.default"], 1)

@@ -200,7 +200,7 @@ class TestScopes(TestCase):
 class TestInterrupt(TestCase):
     def test_at_each_place_that_can_see_a_signal(self):
         """Python looks for signals as a function starts, and after a call to C."""
-        files = ca.dispatch.__file__, torch.autograd.variable.__file__
+        files = ca.dispatch.__file__, sys.modules["torch.autograd.variable"].__file__
 
         def interrupted_at(place):
             places = itertools.count()
