@@ -14,10 +14,10 @@ from training_speed import start_process, Trial
 from training_workloads import WORKLOADS
 
 import torch
-from torch._dynamo import autograd_scope, eager_step_op, untraced_backward
-from torch._dynamo.autograd_context import CompiledVersions
+from torch._dynamo.backward import dispatch, untraced
+from torch._dynamo.backward.compilers import CompiledVersions
+from torch._dynamo.backward.executor import Executor
 from torch._dynamo.compiled_autograd import AutogradCompilerInstance
-from torch._dynamo.eager_steps import _State
 from torch._dynamo.output_graph import OutputGraph
 from torch._inductor.output_code import CompiledFxGraph
 
@@ -30,7 +30,7 @@ PARTS = {
     "dynamo": "Dynamo: its entry, guards in C++, stores",
     "aot": "AOTAutograd's wrappers",
     "kernels": "Inductor's code: kernels, ops, allocations",
-    "steps": "Running the eager steps",
+    "steps": "The executor, and its stores of gradients",
     "checkpoints": "The checkpoints' own code, in eager",
 }
 
@@ -40,9 +40,6 @@ _callers = ["backward"]
 
 def timed(part: str, fn: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        # A reentrant checkpoint enters the engine again.
-        if _callers[-1] == "checkpoints":
-            return fn(*args, **kwargs)
         _callers.append(part)
         start = time.perf_counter()
         result = fn(*args, **kwargs)
@@ -63,10 +60,9 @@ def add_timers() -> None:
         graph.current_callable = timed("kernels", graph.current_callable)
 
     for part, owner, name in [
-        ("engine", autograd_scope, "_run_in_cpp"),
-        ("steps", _State, "run_step"),
-        ("steps", eager_step_op, "_conform"),
-        ("checkpoints", untraced_backward, "call"),
+        ("engine", dispatch, "run_in_cpp"),
+        ("steps", Executor, "__call__"),
+        ("checkpoints", untraced, "call"),
     ]:
         setattr(owner, name, timed(part, getattr(owner, name)))
     after(

@@ -29,6 +29,21 @@ class NoGradient(torch.autograd.Function):
         return None
 
 
+class HandWrittenCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, fn, x):
+        ctx.fn = fn
+        ctx.save_for_backward(x)
+        return fn(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            torch.autograd.backward(ctx.fn(x), grad)
+        return None, x.grad
+
+
 class OpRecorder:
     """A backend that counts the graphs that it compiles, their ops, and their runs."""
 

@@ -3,6 +3,7 @@
 
 from compiled_autograd_utils import (
     CompiledAutogradTestCase,
+    HandWrittenCheckpoint,
     leaf,
     nonreentrant,
     OpRecorder,
@@ -38,21 +39,6 @@ cube.register_autograd(
     cube_backward,
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
-
-
-class HandWrittenCheckpoint(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, fn, x):
-        ctx.fn = fn
-        ctx.save_for_backward(x)
-        return fn(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        x = ctx.saved_tensors[0].detach().requires_grad_()
-        with torch.enable_grad():
-            torch.autograd.backward(ctx.fn(x), grad)
-        return None, x.grad
 
 
 def plain(fn, *args):
