@@ -5,6 +5,7 @@ A backward takes this path:
 
     context, scope    whether it is compiled, and with which compiler
     dispatch          hands it to the C++ engine, which looks it up or captures it
+    fallback          says why it runs eagerly instead
     order             puts a new capture in the order of the eager engine
     reentrant         waits for the engine to return, if it has a reentrant checkpoint
     dtypes            adds the casts that this call needs

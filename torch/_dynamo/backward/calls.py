@@ -11,6 +11,7 @@ The capture leaves these keys in node.meta:
 import functools
 import operator
 from collections.abc import Callable, Hashable
+from types import CodeType
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -89,6 +90,20 @@ def hook_callee(hook: Any) -> Hashable:
     while isinstance(hook, functools.partial):
         hook = hook.func
     return getattr(hook, "__code__", type(hook))
+
+
+def label(node: Any, hooks: Any) -> str:
+    """What a node calls, with the user's line if it has one."""
+    if (function := node.meta.get("function")) is not None:
+        name, code = f"{function.__name__}.backward", hook_callee(function.backward)
+    elif node.target is call_hook:
+        code = hook_callee(hooks[node.args[0].args[1]])
+        name = f"The hook {getattr(code, 'co_name', code)}"
+    else:
+        return getattr(node.target, "__name__", str(node.target))
+    if isinstance(code, CodeType):
+        return f"{name} ({code.co_filename}:{code.co_firstlineno})"
+    return name
 
 
 def map_operands(

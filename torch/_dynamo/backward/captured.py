@@ -11,7 +11,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._logging import getArtifactLogger
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import _Holder, CheckpointFunction
 
@@ -21,12 +20,11 @@ from . import calls, cuts, program, segments
 from .compilers import CompiledVersions, DefaultCompiler
 from .dispatch import Run
 from .executor import Executor, Slots, Stopped
+from .fallback import graph_break_log
 from .scope import CompilerFn
 from .size_carriers import SizeCarriers
 from .tracing import NotTraced, Request
 
-
-log = getArtifactLogger("torch._dynamo.compiled_autograd", "compiled_autograd")
 
 # The code that Dynamo could not trace in a backward with checkpoints, or in their own.
 _untraceable: set[Hashable] = set()
@@ -69,8 +67,7 @@ class CapturedBackward:
         compiler = self._versions.compiler_for(run.scope)
         frames = _frames(packed) if packed else ()
         if not self._may_be_cut(run, compiler, frames):
-            sizes = self._size_carriers.wrap(sizes)
-            return self._versions.get(compiler)(inputs, sizes, scalars, hooks, packed)
+            return self._call_whole(run, compiler, False, *args)
 
         plan = self._plan(run, compiler, frames, hooks)
         if plan not in self._executors:
@@ -80,18 +77,12 @@ class CapturedBackward:
             may_refuse = (
                 isinstance(compiler, DefaultCompiler) and self._whole_may_refuse
             )
-            run.request = Request(inputs, may_refuse=may_refuse)
             try:
-                fn = self._versions.get(compiler)
-                return fn(
-                    inputs, self._size_carriers.wrap(sizes), scalars, hooks, packed
-                )
+                return self._call_whole(run, compiler, may_refuse, *args)
             except NotTraced as e:
                 nodes = self._graph.nodes
                 culprit = next((n for n in nodes if n.name == e.node_name), None)
                 self._whole_may_refuse = self._blame(plan, e, culprit, nodes, hooks)
-            finally:
-                run.request = None
             return self(run, *args)
 
         sizes = [sizes[index] for index in self._size_carriers.used]
@@ -104,10 +95,18 @@ class CapturedBackward:
                 segment = e.call.segment
                 culprit = segment.node_named(e.cause.node_name)
                 if not self._blame(plan, e.cause, culprit, segment.part.nodes, hooks):
-                    e.call.give_up(values, e.cause.reason)
+                    e.call.give_up(values)
                 done |= e.done
             plan = self._plan(run, compiler, frames, hooks)
             executor = self._graph.executor(plan, done)
+
+    def _call_whole(
+        self, run: Run, compiler: CompilerFn, may_refuse: bool, *args: Any
+    ) -> Any:
+        inputs, sizes, *rest = args
+        request = Request(inputs, may_refuse=may_refuse)
+        sizes = self._size_carriers.wrap(sizes)
+        return self._versions.call(compiler, run, request, inputs, sizes, *rest)
 
     def _may_be_cut(self, run: Run, compiler: CompilerFn, frames: Any) -> bool:
         # With create_graph=True, autograd has to record the backward as one.
@@ -154,8 +153,13 @@ class CapturedBackward:
         known = _untraceable if plan.has_checkpoints else self._untraceable
         new = {_callee(node, hooks) for node in suspects} - known
         known |= new
-        if new:
-            log.info("%s will run eagerly between segments: %s", suspects, error.reason)
+        names = {calls.label(n, hooks) for n in suspects if _callee(n, hooks) in new}
+        for name in sorted(names):
+            graph_break_log.debug(
+                "%s runs eagerly, between the segments of a backward. %s",
+                name,
+                error.reason,
+            )
         return bool(new)
 
     @functools.cached_property

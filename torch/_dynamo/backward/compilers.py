@@ -11,7 +11,10 @@ from torch.fx import GraphModule
 from .. import config
 from ..backends.registry import get_default_backend
 from ..eval_frame import OptimizedModule
+from .dispatch import Run
+from .fallback import NotCompiled
 from .scope import CompilerFn, Scope
+from .tracing import Failed, Request
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,14 @@ def default_compiler(gm: GraphModule) -> Callable[..., Any]:
     return DefaultCompiler.current()(gm)
 
 
+@dataclasses.dataclass(slots=True)
+class Version:
+    compiler_fn: CompilerFn
+    fn: Callable[..., Any]
+    # Why Dynamo could not compile it, if it has tried and failed.
+    failure: str = ""
+
+
 class CompiledVersions:
     """
     What each compiler has made of one graph. The C++ cache is keyed by the graph alone,
@@ -45,7 +56,7 @@ class CompiledVersions:
     def __init__(self, graph: GraphModule) -> None:
         self.graph = graph
         # Bounded, as a loop may well make a new compiler for each step.
-        self._own: deque[tuple[CompilerFn, Callable[..., Any]]] = deque(maxlen=8)
+        self._own: deque[Version] = deque(maxlen=8)
         self._first: CompilerFn | None = None
 
     def compiler_for(self, scope: Scope) -> CompilerFn:
@@ -62,13 +73,31 @@ class CompiledVersions:
             return self._first
         return compiler_fn
 
-    def get(self, compiler_fn: CompilerFn) -> Callable[..., Any]:
-        for known, compiled_fn in self._own:
-            if known == compiler_fn:
-                return compiled_fn
-        compiled_fn = self._compile(compiler_fn)
-        self._own.append((compiler_fn, compiled_fn))
-        return compiled_fn
+    def get(self, compiler_fn: CompilerFn) -> Version:
+        for version in self._own:
+            if version.compiler_fn == compiler_fn:
+                return version
+        version = Version(compiler_fn, self._compile(compiler_fn))
+        self._own.append(version)
+        return version
+
+    def call(
+        self, compiler_fn: CompilerFn, run: Run, request: Request, *args: Any
+    ) -> Any:
+        """Calls the graph, uncompiled if need be. Raises NotTraced if a cut could help."""
+        version = self.get(compiler_fn)
+        if not (version.failure and run.may_fall_back):
+            run.request = request
+            try:
+                return version.fn(*args)
+            except Failed as e:
+                version.failure = e.cause
+            finally:
+                run.request = None
+        if not run.may_fall_back:
+            raise NotCompiled(version.failure)
+        run.causes.append(version.failure)
+        return self.graph.forward(*args)
 
     def _compile(self, compiler_fn: CompilerFn) -> Callable[..., Any]:
         compiled = compiler_fn(self.graph)

@@ -25,14 +25,16 @@ class CompiledAutogradContext:
         enabled: bool,
         dynamic: bool | None,
         regional: bool | None = False,
+        fallback: bool = True,
     ) -> None:
         if compiler_fn is not None and not callable(compiler_fn):
             raise TypeError(
                 f"compiler_fn must be callable, got {compiler_fn!r}. To name a backend, "
                 "pass torch.compile(backend=...), and to turn it off, enabled=False."
             )
-        if not isinstance(enabled, bool):
-            raise TypeError(f"enabled must be a bool, got {enabled!r}")
+        for name, flag in (("enabled", enabled), ("fallback", fallback)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be a bool, got {flag!r}")
         for name, value in (("dynamic", dynamic), ("regional", regional)):
             if value is not None and not isinstance(value, bool):
                 raise TypeError(f"{name} must be a bool or None, got {value!r}")
@@ -41,12 +43,19 @@ class CompiledAutogradContext:
         self._compiler_fn = compiler_fn if enabled else None
         self._dynamic = dynamic
         self._regional = regional
+        self._fallback = fallback
 
     def _new_scope(self) -> Scope:
         dynamic = self._dynamic
         if dynamic is None:
             dynamic = not config.assume_static_by_default
-        return Scope(self._compiler_fn, dynamic, regional=self._regional, owner=self)
+        return Scope(
+            self._compiler_fn,
+            dynamic,
+            regional=self._regional,
+            fallback=self._fallback,
+            owner=self,
+        )
 
     def __enter__(self) -> None:
         self._new_scope().__enter__()

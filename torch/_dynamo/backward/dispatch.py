@@ -25,7 +25,6 @@ This is apart from compiled_autograd.py because Dynamo inlines that module.
 """
 
 import os
-import warnings
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -38,6 +37,7 @@ from torch.autograd.variable import (
     _threads_in_backward,
 )
 
+from . import fallback
 from .scope import governing, requesting, Scope
 
 
@@ -45,6 +45,7 @@ _C = torch._C._dynamo.compiled_autograd
 run_in_cpp = torch._C._ImperativeEngine.run_backward
 
 _PARAMETERS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
+_NOT_RUN = object()
 
 
 class Run:
@@ -60,13 +61,17 @@ class Run:
     after_engine: Callable[[], None] | None = None
     # Runs a backward that is started inside this one, which is otherwise eager.
     run_nested: Callable[["Run", Any, Any], Any] | None = None
-    # Whether the autograd graph is as it was, so that an eager backward could run it.
+    # Whether an error would leave the autograd graph for an eager backward to run.
     intact = True
+    # What the capture is working on.
+    capturing = ""
 
     def __init__(self, scope: Scope, engine: Any, args: Any, kwargs: Any) -> None:
         self.scope, self.engine, self._args, self._kwargs = scope, engine, args, kwargs
         self.thread: int | None = get_ident()
         self.outer = own_run()
+        # Why it is not compiled in full. See Note [Fallback in a compiled backward].
+        self.causes: list[str] = [] if self.outer is None else self.outer.causes
         self._multithreading = torch._C._is_multithreading_enabled()
         # Dynamo's frame callback at the place where backward() was called.
         self.caller_callback: Any = (
@@ -79,33 +84,59 @@ class Run:
         given = self._args
         return given[position] if position < len(given) else self._kwargs.get(name)
 
+    @property
+    def may_fall_back(self) -> bool:
+        if self.scope.fallback is None:
+            return self.outer is not None
+        return self.scope.fallback
+
     def execute(self) -> Any:
+        try:
+            result = self._run_compiled()
+        except Exception as e:
+            is_ours = isinstance(e, fallback.NotCompiled)
+            if not self.intact or not (
+                self.may_fall_back or (is_ours and self.scope.fallback is None)
+            ):
+                raise
+            place = f"in {self.capturing}, " if self.capturing else ""
+            self.causes.append(place + fallback.describe(e))
+            result = _NOT_RUN
+        if result is _NOT_RUN:
+            result = _run_eagerly(self.engine, self._args, self._kwargs)
+        if self.causes and self.outer is None:
+            fallback.report(self.causes)
+        return result
+
+    def _run_compiled(self) -> Any:
         global _run
         try:
             try:
                 # The caller may be a compiled function, but only the compiler is to trace.
                 set_eval_frame(None)
+                self._check()
                 _switch_lock.acquire()
                 alone = set(_threads_in_backward.values()) == {self.thread}
-                if alone and _run is self.outer:
-                    _run = self
-                    torch._C._set_multithreading_enabled(False)
-                    _C.set_autograd_compiler(_begin_capture, self.scope.dynamic)
-                    result = run_in_cpp(self.engine, *self._args, **self._kwargs)
-                    if self.after_engine is not None:
-                        self.after_engine()
-                    return result
+                if not alone or _run is not self.outer:
+                    raise fallback.NotCompiled(
+                        "another thread is in a backward (or was, when this process was forked)"
+                    )
+                _run = self
+                torch._C._set_multithreading_enabled(False)
+                _C.set_autograd_compiler(_begin_capture, self.scope.dynamic)
+                result = run_in_cpp(self.engine, *self._args, **self._kwargs)
+                if self.after_engine is not None:
+                    self.after_engine()
+                return result
             finally:
                 self.close()
         finally:
             self.close()
 
-        warnings.warn(
-            "Compiled autograd is running this backward eagerly, because another thread "
-            "is in a backward (or was, when this process was forked).",
-            stacklevel=2,
-        )
-        return _run_eagerly(self.engine, self._args, self._kwargs)
+    def _check(self) -> None:
+        if self.scope.fallback is not None:
+            grads = self.argument("grad_tensors")
+            fallback.check_modes(self.argument("create_graph"), grads)
 
     def close(self) -> None:
         global _run
@@ -197,6 +228,7 @@ def reset() -> None:
         _C.set_autograd_compiler(None, False)
         _C.set_verbose_logger(None)
         _C.clear_cache()
+        fallback.reset()
 
 
 def _forget_other_threads() -> None:

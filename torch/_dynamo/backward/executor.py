@@ -6,7 +6,6 @@ that no later part needs before it runs, so that it can free them as it goes.
 """
 
 import operator
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 
 from ..external_utils import call_backward
-from ..utils import counters
 from . import untraced
 from .calls import Form, read_of
 from .dispatch import Run
@@ -183,40 +181,29 @@ class SegmentCall:
         sizes = [size if slot is None else values[slot] for slot, size in self._sizes]
         scalars, hooks, packed = ([values[slot] for slot in s] for s in self._others)
         graph = self.segment.graph_for(aliases)
-        uncompiled = not inputs or (run.outer is not None and graph.failure)
-        fn = (
-            graph.versions.graph.forward if uncompiled else graph.versions.get(compiler)
-        )
-        if inputs and uncompiled:
-            _note_uncompiled(graph.failure)
         for slot in self._frees_before:
             values[slot] = None
 
-        run.request = Request(
-            inputs,
-            graph,
-            sizes,
-            may_refuse=not graph.failure,
-            overrides_fullgraph=self._has_checkpoints,
-            refuses_any_error=run.outer is not None,
-        )
+        args = inputs, sizes, scalars, tuple(hooks), (*packed, *others)
+        request = Request(inputs, graph, sizes, graph.may_refuse, self._has_checkpoints)
         try:
-            results = fn(inputs, sizes, scalars, tuple(hooks), (*packed, *others))
+            if inputs:
+                results = graph.versions.call(compiler, run, request, *args)
+            else:  # Dynamo does not compile a frame that has no tensor
+                results = graph.versions.graph.forward(*args)
         except NotTraced:
             remaining = iter(others)
             for slot, index in zip(self._values, aliases):
                 values[slot] = next(remaining) if index is None else inputs[index]
             raise
-        finally:
-            run.request = None
         for slot in self._frees_after:
             values[slot] = None
         for slot, result in zip(self._results, results):
             values[slot] = result
 
-    def give_up(self, values: list[Any], reason: str) -> None:
+    def give_up(self, values: list[Any]) -> None:
         """No cut helps, so from now on Dynamo may break the graph, or raise."""
-        self.segment.graph_for(self._sort(values)[1]).failure = reason
+        self.segment.graph_for(self._sort(values)[1]).may_refuse = False
 
     def _sort(self, values: list[Any]) -> tuple[list[Tensor], Any, list[Any]]:
         """Dynamo needs the tensors in `inputs` to be distinct, and nothing else there."""
@@ -235,12 +222,3 @@ class SegmentCall:
                 aliases.append(None)
                 others.append(value)
         return inputs, tuple(aliases), others
-
-
-def _note_uncompiled(reason: str) -> None:
-    counters["compiled_autograd"]["fallbacks"] += 1
-    warnings.warn(
-        "Compiled autograd is running a part of a reentrant checkpoint's backward "
-        f"uncompiled. {reason}",
-        stacklevel=2,
-    )

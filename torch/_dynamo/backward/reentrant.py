@@ -11,14 +11,12 @@ an exception ends that before it reaches them.
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from ..utils import counters
 from . import dispatch
 from .dispatch import Run, run_in_cpp
 
@@ -89,18 +87,7 @@ def _run_nested(outer: Run, args: Any, kwargs: Any) -> Any:
     try:
         # The checkpoint recomputes with grad mode on, and then calls backward().
         if function is CheckpointFunction and not torch.is_grad_enabled():
-            run = Run(outer.scope, outer.engine, args, kwargs)
-            try:
-                return run.execute()
-            except Exception as e:
-                if not run.intact:
-                    raise
-                counters["compiled_autograd"]["fallbacks"] += 1
-                warnings.warn(
-                    "Compiled autograd is running a reentrant checkpoint's backward "
-                    f"eagerly. {type(e).__name__}: {e}",
-                    stacklevel=2,
-                )
+            return Run(outer.scope, outer.engine, args, kwargs).execute()
         return run_in_cpp(outer.engine, *args, **kwargs)
     finally:
         outer.function = function

@@ -31,6 +31,7 @@ class Scope:
         dynamic: bool = False,
         *,
         regional: bool | None = False,
+        fallback: bool | None = None,
         process_wide: bool = False,
         owner: object = None,
     ) -> None:
@@ -38,6 +39,9 @@ class Scope:
         self.compiler_fn = compiler_fn
         self.dynamic = dynamic
         self.regional = regional
+        # None is for _enable() and the config. They raise what the engine or the compiler
+        # raises, and fall back only where a compiled backward would be wrong.
+        self.fallback = fallback
         # Also covers threads that are in no scope, ignores the config, and ends on
         # reset(). This is the meaning of compiled_autograd._enable().
         self.process_wide = process_wide

@@ -36,8 +36,8 @@ class SegmentGraph:
     has_python: bool
     # How often Dynamo has compiled it.
     compiles: int = 0
-    # Why Dynamo cannot compile it whole, if no cut can help that.
-    failure: str = ""
+    # False once it is known that no cut lets Dynamo compile it whole.
+    may_refuse: bool = True
 
 
 # By code, then by sizes.

@@ -4,23 +4,35 @@ Has Dynamo compile a graph of a backward whole, or else say which node it cannot
 Only Dynamo knows whether some Python traces, and it is hidden inside the compiler that
 the user gave. So the caller leaves a Request in its Run, which convert_frame looks for.
 If the graph would break, Dynamo raises NotTraced. Nothing of the graph has run by then,
-so the caller can cut it at that node and go on.
+so the caller can cut it at that node and go on. If no cut can help, and Dynamo would raise
+or skip the graph, it raises Failed, and the caller can run the graph uncompiled.
 """
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from .. import config, graph_break_hints
-from ..exc import unimplemented, Unsupported, UserError
+from ..exc import (
+    FailOnRecompileLimitHit,
+    RecompileError,
+    unimplemented,
+    Unsupported,
+    UserError,
+)
+from ..resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from . import dispatch
+from .fallback import describe
 
 
 # Python whose guards fail this often differs from block to block, or from step to step.
 _MAX_COMPILES_WITH_PYTHON = 4
+# These are raised only under a setting that asks for them.
+_ASKED_FOR = FailOnRecompileLimitHit, RecompileError
 
 
 @dataclasses.dataclass(slots=True)
@@ -33,8 +45,6 @@ class Request:
     # Whether to raise NotTraced at all, and whether to do so under fullgraph=True.
     may_refuse: bool = True
     overrides_fullgraph: bool = False
-    # Whether to raise it also for errors that no cut could avoid.
-    refuses_any_error: bool = False
     touched_grad: bool = False
 
 
@@ -45,6 +55,13 @@ class NotTraced(BaseException):
         self.reason, self.node_name = reason, node_name
 
 
+class Failed(BaseException):
+    """Dynamo cannot compile a graph, of which nothing has run."""
+
+    def __init__(self, cause: str) -> None:
+        self.cause = cause
+
+
 def _current_request() -> Request | None:
     run = dispatch.own_run()
     return run.request if run is not None and run.in_graph else None
@@ -53,11 +70,36 @@ def _current_request() -> Request | None:
 @contextlib.contextmanager
 def as_requested(frame: Any, fullgraph: bool) -> Iterator[None]:
     """Goes around the compile of each frame."""
-    request = _current_request()
-    if request is None or not _takes(frame, request.inputs):
+    run, request = dispatch.own_run(), _current_request()
+    if run is None or request is None:
         yield
         return
 
+    code = frame.f_code
+    is_resumed = code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
+    is_first = not is_resumed and _takes(frame, request.inputs)
+    try:
+        with _whole(request, fullgraph) if is_first else contextlib.nullcontext():
+            yield
+    except Exception as e:
+        is_skip = isinstance(e, (Unsupported, UserError)) or config.suppress_errors
+        is_asked_for = fullgraph or isinstance(e, _ASKED_FOR)
+        if run.outer is None and (is_asked_for or run.scope.fallback is None):
+            raise
+        if not (is_skip or run.may_fall_back):
+            raise
+        cause = _place(e) + describe(e)
+        if is_first and (not is_skip or fullgraph or _is_graph(code.co_filename)):
+            raise Failed(cause) from None
+        if is_skip:
+            raise
+        # A part of the graph has run, so Dynamo is to skip this frame and go on.
+        run.causes.append(cause)
+        raise Unsupported(cause) from e
+
+
+@contextlib.contextmanager
+def _whole(request: Request, fullgraph: bool) -> Iterator[None]:
     segment = request.segment
     has_python = segment is not None and segment.has_python
     with contextlib.ExitStack() as stack:
@@ -80,9 +122,7 @@ def as_requested(frame: Any, fullgraph: bool) -> Iterator[None]:
             name = _node_name(e)
             is_break = isinstance(e, (Unsupported, UserError)) or config.suppress_errors
             may_pass = request.overrides_fullgraph or request.touched_grad
-            if (fullgraph and not may_pass) or not (
-                is_break or name or has_python or request.refuses_any_error
-            ):
+            if (fullgraph and not may_pass) or not (is_break or name or has_python):
                 raise
             if isinstance(e, Unsupported):
                 e.remove_from_stats()
@@ -103,11 +143,22 @@ def _dynamic_where_equal_to(sizes: Sequence[int]) -> Any:
     return settings.patch(dynamic_values=",".join([settings.dynamic_values, *values]))
 
 
+def _is_graph(filename: str) -> bool:
+    return filename.startswith("<eval_with_key>")
+
+
+def _graph_line(error: Exception) -> str:
+    frames = getattr(error, "real_stack", None) or ()
+    return next((frame.line for frame in frames if _is_graph(frame.filename)), "")
+
+
 def _node_name(error: Exception) -> str:
-    for frame in getattr(error, "real_stack", None) or ():
-        if frame.filename.startswith("<eval_with_key>"):
-            return frame.line.partition(" ")[0]
-    return ""
+    return _graph_line(error).partition(" ")[0]
+
+
+def _place(error: Exception) -> str:
+    formula = re.search(r"_ops_(\w+)\(|\.ops\.([\w.]+)\(", _graph_line(error))
+    return f"in {formula[1] or formula[2]}, " if formula else ""
 
 
 def check_grad_access() -> None:
