@@ -31,11 +31,12 @@ def step(device, hook=lambda: None):
     """Runs a backward, checks its gradient, and returns whether it was compiled."""
     x = torch.linspace(0, 1, 3, device=device, requires_grad=True)
     y, compiled = x.sin(), []
+    node = y.grad_fn
 
     @torch.compiler.disable
     def probe(grad):
-        # Only the eager engine keeps track of its node.
-        compiled.append(torch._C._current_autograd_node() is None)
+        # Only the eager engine runs the real node.
+        compiled.append(torch._C._current_autograd_node() is not node)
         hook()
 
     y.register_hook(probe)

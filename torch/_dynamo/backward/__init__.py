@@ -5,9 +5,11 @@ A backward takes this path:
 
     context, scope    whether it is compiled, and with which compiler
     dispatch          hands it to the C++ engine, which looks it up or captures it
+    history           whether a graph that the engine has not seen is captured
     fallback          says why it runs eagerly instead
     order             puts a new capture in the order of the eager engine
     reentrant         waits for the engine to return, if it has a reentrant checkpoint
+    graph_task        runs it inside an eager backward, if untraced code needs one
     dtypes            adds the casts that this call needs
     captured          decides whether it runs as one graph, or is cut
     cuts, repeats     where to cut it

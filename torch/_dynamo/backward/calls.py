@@ -64,6 +64,11 @@ def _is_bound_op(node: Node) -> bool:
     return module == "torch._dynamo.compiled_autograd.ops"
 
 
+def is_untraced_cpp(node: Node) -> bool:
+    names = "call_cpp_tensor_pre_hooks", "run_non_traceable_cpp_in_eager"
+    return getattr(node.target, "__name__", None) in names
+
+
 def is_bookkeeping(node: Any) -> bool:
     """Whether it only picks or checks the results of another node."""
     if _is_bound_op(node):

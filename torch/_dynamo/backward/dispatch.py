@@ -24,6 +24,8 @@ called twice.
 This is apart from compiled_autograd.py because Dynamo inlines that module.
 """
 
+import functools
+import itertools
 import os
 from collections.abc import Callable
 from threading import get_ident
@@ -37,7 +39,7 @@ from torch.autograd.variable import (
     _threads_in_backward,
 )
 
-from . import fallback
+from . import fallback, history, walk
 from .scope import governing, requesting, Scope
 
 
@@ -46,6 +48,7 @@ run_in_cpp = torch._C._ImperativeEngine.run_backward
 
 _PARAMETERS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
 _NOT_RUN = object()
+_ids = itertools.count()
 
 
 class Run:
@@ -63,15 +66,27 @@ class Run:
     run_nested: Callable[["Run", Any, Any], Any] | None = None
     # Whether an error would leave the autograd graph for an eager backward to run.
     intact = True
+    # See Note [A graph task for a compiled backward]
+    has_task = False
+    # Whether a hook or a backward function has run untraced.
+    has_run_python = False
     # What the capture is working on.
     capturing = ""
+    # If it is being captured, the earlier captures of its graph.
+    record: history.Record | None = None
 
     def __init__(self, scope: Scope, engine: Any, args: Any, kwargs: Any) -> None:
         self.scope, self.engine, self._args, self._kwargs = scope, engine, args, kwargs
         self.thread: int | None = get_ident()
         self.outer = own_run()
+        # Which of the backwards that the user has started it is, or is inside.
+        self.id: int = next(_ids) if self.outer is None else self.outer.id
         # Why it is not compiled in full. See Note [Fallback in a compiled backward].
         self.causes: list[str] = [] if self.outer is None else self.outer.causes
+        # What the engine would answer to is_checkpoint_valid(), if it were not for `has_task`.
+        self.may_checkpoint = (
+            not self.argument("inputs") and engine.is_checkpoint_valid()
+        )
         self._multithreading = torch._C._is_multithreading_enabled()
         # Dynamo's frame callback at the place where backward() was called.
         self.caller_callback: Any = (
@@ -80,9 +95,17 @@ class Run:
 
     def argument(self, name: str) -> Any:
         """An argument of the engine's run_backward()."""
-        position = _PARAMETERS.index(name)
-        given = self._args
-        return given[position] if position < len(given) else self._kwargs.get(name)
+        return _argument(name, self._args, self._kwargs)
+
+    @functools.cached_property
+    def nodes(self) -> list[Any]:
+        return walk.reachable(self.argument("tensors"))
+
+    def nodes_to_run(self) -> list[Any]:
+        """With `inputs`, this has to be called in the engine's own graph task."""
+        if not self.argument("inputs"):
+            return self.nodes
+        return list(filter(walk.will_run, self.nodes))
 
     @property
     def may_fall_back(self) -> bool:
@@ -101,6 +124,8 @@ class Run:
                 raise
             place = f"in {self.capturing}, " if self.capturing else ""
             self.causes.append(place + fallback.describe(e))
+            if self.record is not None:
+                self.record.refusal = self.causes[-1]
             result = _NOT_RUN
         if result is _NOT_RUN:
             result = _run_eagerly(self.engine, self._args, self._kwargs)
@@ -137,6 +162,8 @@ class Run:
         if self.scope.fallback is not None:
             grads = self.argument("grad_tensors")
             fallback.check_modes(self.argument("create_graph"), grads)
+            if history.wants_early_check():
+                history.check_early(self.nodes, self.id)
 
     def close(self) -> None:
         global _run
@@ -154,11 +181,22 @@ _run: Run | None = None
 def run_backward(engine: Any, args: Any, kwargs: Any) -> Any:
     """Takes each backward that starts in a scope, once its thread is listed."""
     if (run := own_run()) is not None:
-        if run.run_nested is not None:
-            return run.run_nested(run, args, kwargs)
-    elif (scope := requesting()) is not None and not _force_eager():
+        may_checkpoint = run.may_checkpoint
+        try:
+            run.may_checkpoint &= not _argument("inputs", args, kwargs)
+            if run.run_nested is not None:
+                return run.run_nested(run, args, kwargs)
+            return _run_eagerly(engine, args, kwargs)
+        finally:
+            run.may_checkpoint = may_checkpoint
+    if (scope := requesting()) is not None and not _force_eager():
         return Run(scope, engine, args, kwargs).execute()
     return _run_eagerly(engine, args, kwargs)
+
+
+def _argument(name: str, args: Any, kwargs: Any) -> Any:
+    position = _PARAMETERS.index(name)
+    return args[position] if position < len(args) else kwargs.get(name)
 
 
 def _run_eagerly(engine: Any, args: Any, kwargs: Any) -> Any:
@@ -174,8 +212,12 @@ def _switch_off() -> None:
 
 
 def _begin_capture() -> Any:
+    run = take_over()
+    is_limited = run.scope.fallback is not None
+    if is_limited or history.is_logged():
+        run.record = history.admit(run.nodes, run.id, is_limited)
     instance = torch._dynamo.compiled_autograd.AutogradCompilerInstance
-    return instance(take_over().scope.compiler_fn)  # type: ignore[arg-type]
+    return instance(run.scope.compiler_fn)  # type: ignore[arg-type]
 
 
 def take_over() -> Run:
@@ -229,6 +271,7 @@ def reset() -> None:
         _C.set_verbose_logger(None)
         _C.clear_cache()
         fallback.reset()
+        history.reset()
 
 
 def _forget_other_threads() -> None:

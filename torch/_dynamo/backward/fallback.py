@@ -14,9 +14,9 @@ Either way, no part of the backward has run twice. The warning comes once the ba
 has finished, as an error in the user's own code also fails a capture or a compile.
 """
 
-import inspect
 import os
 import re
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +25,7 @@ import torch
 from torch._C._functorch import is_legacy_batchedtensor
 from torch._logging import getArtifactLogger
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from ..utils import counters
 
@@ -58,6 +59,9 @@ def check_modes(create_graph: bool, grads: Sequence[Any]) -> None:
         raise NotCompiled("it has create_graph=True")
     if torch.is_anomaly_enabled():
         raise NotCompiled("anomaly detection is on")
+    if torch._C._len_torch_dispatch_stack():
+        mode = type(_get_current_dispatch_mode()).__name__
+        raise NotCompiled(f"it is inside the dispatch mode {mode}")
     if forward_ad._current_level >= 0:
         raise NotCompiled("it is inside a level of forward-mode AD")
     for grad in grads:
@@ -68,22 +72,32 @@ def check_modes(create_graph: bool, grads: Sequence[Any]) -> None:
 def describe(error: BaseException) -> str:
     if isinstance(error, NotCompiled):
         return error.cause
-    # What follows is advice on how to debug Dynamo, or to turn compiled autograd off.
-    text = re.split(r"\n\n|\n *Hint:|You can turn off", str(error))[0]
-    return f"{type(error).__name__}: {' '.join(text.split())}"
+    # The rest is a C++ stack, or advice on how to debug or turn off the compiler.
+    tail = r"\n\n|\n *Hint:|Exception raised from|You can turn off"
+    text = " ".join(re.split(tail, str(error))[0].split())
+    # A fake op's arguments would hide its error.
+    text = re.sub(
+        r"Explanation: Dynamo failed to run FX node.*?\): got", "and got", text
+    )
+    return f"{type(error).__name__}: {text}"
+
+
+def user_frame() -> tuple[int, str]:
+    """The caller's stacklevel for the innermost frame outside torch, and its line."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
+        level, frame = level + 1, frame.f_back
+    return level, f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def report(causes: Sequence[str]) -> None:
     """Called once for each backward that was not compiled in full."""
     counters["compiled_autograd"]["fallbacks"] += 1
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
-        level, frame = level + 1, frame.f_back
-    line = frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    level, line = user_frame()
     for cause in dict.fromkeys(causes):
         graph_break_log.debug("The backward at %s fell back: %s", line, cause)
-        # Sizes, addresses and values do not make it another cause.
-        key = re.sub(r"0x\w+|-?\d[\d.e-]*", "", cause)
+        # Numbers, and details on a second line, do not make it another cause.
+        key = re.sub(r"0x\w+|-?\d[\d.e-]*|\n.*", "", cause)
         if key not in _warned:
             _warned.add(key)
             warnings.warn(

@@ -18,11 +18,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import _get_grad_fn_or_grad_acc
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..external_utils import call_accumulate_grad, call_hook
+from .walk import node_of
 
 
 class EagerOrder:
@@ -160,7 +160,7 @@ def _reorder_sums(calls: list[list[Node]], add: Callable[..., Any]) -> None:
 
 def _eager_order(roots: Any, inputs: Any, names: Sequence[str]) -> list[int]:
     """The indices of the capture's calls, of which the first is the engine's GraphRoot."""
-    edges: dict[Any, list[Any]] = {None: list(map(_node_of, roots))}
+    edges: dict[Any, list[Any]] = {None: list(map(node_of, roots))}
     pending = list(edges[None])
     while pending:
         if (node := pending.pop()) not in edges:
@@ -168,7 +168,7 @@ def _eager_order(roots: Any, inputs: Any, names: Sequence[str]) -> list[int]:
             pending += edges[node]
 
     if inputs:
-        needed = set(map(_node_of, inputs))
+        needed = set(map(node_of, inputs))
         for node in reversed(list(_walk(edges, _last_first))):
             edges[node] = [n for n in edges[node] if n in needed]
             if edges[node]:
@@ -178,11 +178,6 @@ def _eager_order(roots: Any, inputs: Any, names: Sequence[str]) -> list[int]:
     if [node.name() for node in captured if node is not None] != names[1:]:
         raise AssertionError("The capture did not walk the autograd graph depth first")
     return [captured[node] for node in _walk(edges, _latest_first)]
-
-
-def _node_of(tensor: Any) -> Any:
-    with torch.inference_mode(False):
-        return _get_grad_fn_or_grad_acc(tensor)
 
 
 def _last_first(node: Any, arrival: int) -> tuple[int, int]:

@@ -3,11 +3,7 @@ Compiles the backward that a reentrant checkpoint starts from inside a compiled 
 
 The C++ engine holds a mutex for as long as it calls a captured graph, and cannot capture
 or look up another meanwhile. So a graph with such a checkpoint is not run in that call,
-but once the engine has returned.
-
-Its Python still expects to be inside a backward: it may queue a callback, or ask which
-nodes will run. So it runs as the first node of an eager backward of the same roots, and
-an exception ends that before it reaches them.
+but once the engine has returned. See Note [A graph task for a compiled backward].
 """
 
 import functools
@@ -17,25 +13,21 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from . import dispatch
 from .dispatch import Run, run_in_cpp
+from .graph_task import call_in_task
 
 
 # Past 60 nested backwards the engine starts a new thread, and each level here takes two.
 _MAX_DEPTH = 24
 
 
-def after_engine(runtime_wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    def hand_over(*args: Any) -> Any:
-        run = dispatch.take_over()
-        if not _can_wait(run):
-            return runtime_wrapper(*args)
-        run.intact = False
-        work = functools.partial(runtime_wrapper, *args)
-        run.after_engine = functools.partial(_run_in_a_backward, run, work)
-        return []
-
-    return hand_over
+def hand_over(run: Run, fn: Callable[..., Any], *args: Any) -> bool:
+    """Leaves the call for after the engine's return, if this backward allows that."""
+    if not _can_wait(run):
+        return False
+    run.run_nested = _run_nested
+    run.after_engine = functools.partial(call_in_task, run, True, fn, *args)
+    return True
 
 
 def _can_wait(run: Run) -> bool:
@@ -50,36 +42,6 @@ def _can_wait(run: Run) -> bool:
         and not torch.is_anomaly_enabled()
         and all(isinstance(root, torch.Tensor) for root in run.argument("tensors"))
     )
-
-
-class _Finished(BaseException):
-    pass
-
-
-class _First(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, work: Callable[[], Any], *roots: torch.Tensor
-    ) -> torch.Tensor:
-        ctx.work = [work]
-        return torch.empty((), device="cpu")
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> None:
-        ctx.work.pop()()
-        raise _Finished
-
-
-def _run_in_a_backward(run: Run, work: Callable[[], Any]) -> None:
-    with torch.inference_mode(False), torch.enable_grad():
-        first = _First.apply(work, *run.argument("tensors"))
-    run.run_nested = _run_nested
-    try:
-        keep_graph = run.argument("keep_graph")
-        grads = (first.detach(),)
-        run_in_cpp(run.engine, (first,), grads, keep_graph, False, (), True, True)
-    except _Finished:
-        pass
 
 
 def _run_nested(outer: Run, args: Any, kwargs: Any) -> Any:

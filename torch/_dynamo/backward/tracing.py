@@ -82,10 +82,14 @@ def as_requested(frame: Any, fullgraph: bool) -> Iterator[None]:
         with _whole(request, fullgraph) if is_first else contextlib.nullcontext():
             yield
     except Exception as e:
-        is_skip = isinstance(e, (Unsupported, UserError)) or config.suppress_errors
         is_asked_for = fullgraph or isinstance(e, _ASKED_FOR)
         if run.outer is None and (is_asked_for or run.scope.fallback is None):
             raise
+        if is_first and (
+            layouts := {t.layout for t in request.inputs} - {torch.strided}
+        ):
+            raise Failed(f"Dynamo cannot take a {layouts.pop()} tensor") from None
+        is_skip = isinstance(e, (Unsupported, UserError)) or config.suppress_errors
         if not (is_skip or run.may_fall_back):
             raise
         cause = _place(e) + describe(e)

@@ -42,7 +42,7 @@ def call(fn: Callable[..., Any], *args: Any, function: type | None = None) -> An
         and not function.__module__.startswith("torch.")
     )
     prior = set_eval_frame(run.caller_callback if was_compiled else None)
-    run.in_graph, run.function = False, function
+    run.in_graph, run.function, run.has_run_python = False, function, True
     try:
         return fn(*args)
     finally:

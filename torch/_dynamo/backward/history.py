@@ -1,0 +1,174 @@
+"""
+Bounds how often backwards are captured, and says why one is captured again.
+
+The engine's cache has no limit. Its key holds each number that a node has saved, so a
+bound or a rate that changes with every step is captured and compiled at every step.
+
+Limits count the backwards that the user starts. All captures that one of them needs for
+its reentrant checkpoints count as one.
+"""
+
+import dataclasses
+import functools
+import logging
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from torch._logging import getArtifactLogger
+
+from .. import config
+from .fallback import NotCompiled, user_frame
+
+
+recompiles_log = getArtifactLogger(__name__, "recompiles")
+
+# Each miss adds its key to the engine's cache for good, even if it is not captured. So a
+# graph that has missed this often in a row is no longer looked up.
+_MAX_MISSES = 32
+# To know such a graph takes a walk, which is done for this many backwards after a miss.
+_EARLY_CHECKS = 16
+_LIMIT = "torch._dynamo.config.compiled_autograd_capture_limit"
+
+
+@dataclasses.dataclass
+class Record:
+    """The captures of all graphs that have the same kinds of nodes in the same order."""
+
+    # What the nodes had saved at the last capture.
+    saved: list[dict[str, str]]
+    backwards: set[int] = dataclasses.field(default_factory=set)
+    repeats: bool = False
+    misses: int = 0
+    # Why the last capture failed, or why there will be no more.
+    refusal: str = ""
+
+    def note_run(self, backward: int) -> None:
+        self.misses = 0
+        self.repeats |= backward not in self.backwards
+
+
+_records: dict[tuple[str, ...], Record] = {}
+_seen_once: deque[int] = deque(maxlen=1024)
+_early_checks = 0
+
+
+def reset() -> None:
+    global _early_checks
+    _records.clear()
+    _seen_once.clear()
+    _early_checks = 0
+
+
+def is_logged() -> bool:
+    return recompiles_log.isEnabledFor(logging.DEBUG)
+
+
+def wants_early_check() -> bool:
+    return _early_checks > 0
+
+
+def check_early(nodes: Sequence[Any], backward: int) -> None:
+    """Raises, before the engine looks it up, for a graph that is not worth looking up."""
+    global _early_checks
+    _early_checks -= 1
+    names = _names(nodes)
+    if (record := _records.get(names)) is None:
+        _check_new(names, backward)
+    elif record.misses >= _MAX_MISSES:
+        _refuse(record.refusal)
+
+
+def admit(nodes: Sequence[Any], backward: int, limited: bool) -> Record:
+    """Called for each miss in the engine's cache. Raises if it is not to be captured."""
+    names = _names(nodes)
+    record = _records.get(names)
+    limit = config.compiled_autograd_capture_limit
+    if record is None:
+        if limited:
+            _check_new(names, backward)
+        reason = _other_nodes(names)
+        repeats = hash(names) in _seen_once
+        record = _records[names] = Record(list(map(_saved, nodes)), repeats=repeats)
+    else:
+        saved = list(map(_saved, nodes))
+        reason = _other_values(names, record.saved, saved)
+        if limited and len(record.backwards - {backward}) >= limit:
+            record.misses += 1
+            record.refusal = record.refusal or (
+                f"it was captured {limit} times ({_LIMIT}). This time, {reason}"
+            )
+            _refuse(record.refusal)
+        record.saved, record.refusal = saved, ""
+        record.repeats |= backward not in record.backwards
+    record.backwards.add(backward)
+    if reason:
+        line = user_frame()[1]
+        recompiles_log.debug("Capturing the backward at %s again: %s", line, reason)
+    return record
+
+
+def _check_new(names: tuple[str, ...], backward: int) -> None:
+    """Past the limit, a graph is captured only when it comes for the second time."""
+    earlier = {b for r in _records.values() for b in r.backwards} - {backward}
+    if len(earlier) >= config.accumulated_recompile_limit:
+        _refuse(
+            f"{len(earlier)} backwards have been captured "
+            "(torch._dynamo.config.accumulated_recompile_limit)"
+        )
+    single = {b for r in _records.values() if not r.repeats for b in r.backwards}
+    is_over = len(single & earlier) >= config.compiled_autograd_capture_limit
+    if is_over and hash(names) not in _seen_once:
+        _seen_once.append(hash(names))
+        _refuse(
+            f"{len(single & earlier)} captured graphs never came again ({_LIMIT}), so a "
+            f"new one waits until it does\n{_other_nodes(names)}"
+        )
+
+
+def _refuse(cause: str) -> NoReturn:
+    global _early_checks
+    _early_checks = _EARLY_CHECKS
+    raise NotCompiled(cause)
+
+
+def _names(nodes: Sequence[Any]) -> tuple[str, ...]:
+    return tuple(node.name() for node in nodes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _constants(kind: type) -> list[str]:
+    """The attributes of a built-in node that are neither tensors nor sizes of tensors."""
+    names = [n for n in dir(kind) if n.startswith("_saved_") and "_sym_" not in n]
+    return [name for name in names if not hasattr(kind, f"_raw{name}")]
+
+
+def _saved(node: Any) -> dict[str, str]:
+    if hasattr(node, "_forward_cls"):
+        return {"class id": str(node._autograd_function_id)}
+    if hasattr(node, "variable"):
+        return {".grad": "None" if node.variable.grad is None else "a tensor"}
+    names = _constants(type(node))
+    return {name.removeprefix("_saved_"): repr(getattr(node, name)) for name in names}
+
+
+def _other_values(
+    names: Sequence[str], old: list[dict[str, str]], new: list[dict[str, str]]
+) -> str:
+    changes = {
+        (name, key): f"the {key} of {name} went from {before.get(key)} to {value}"
+        for name, before, after in zip(names, old, new)
+        for key, value in after.items()
+        if before.get(key) != value
+    }
+    return "; ".join(list(changes.values())[:3]) or "its sizes, dtypes or hooks changed"
+
+
+def _other_nodes(names: tuple[str, ...]) -> str:
+    if not _records:
+        return ""
+    last = next(reversed(_records))
+    for old, new in zip((*last, "nothing"), (*names, "nothing")):
+        if old != new:
+            return f"it has {new} where the last new graph had {old}"
+    raise AssertionError("the graph is not new")

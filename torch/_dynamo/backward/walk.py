@@ -1,0 +1,32 @@
+"""The nodes of an autograd graph, for what the engine does not tell Python."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import _get_grad_fn_or_grad_acc
+
+
+def node_of(tensor: Any) -> Any:
+    with torch.inference_mode(False):
+        return _get_grad_fn_or_grad_acc(tensor)
+
+
+def reachable(roots: Sequence[Any]) -> list[Any]:
+    """Breadth first. The roots that the engine is going to reject are left out."""
+    valid = [root for root in roots if getattr(root, "requires_grad", True)]
+    nodes = list(dict.fromkeys(map(node_of, valid)))
+    seen = {None, *nodes}
+    for node in nodes:
+        for successor, _ in node.next_functions:
+            if successor not in seen:
+                seen.add(successor)
+                nodes.append(successor)
+    return nodes
+
+
+def will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # for a leaf whose gradient autograd.grad() returns
+        return True
