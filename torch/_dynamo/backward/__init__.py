@@ -17,6 +17,7 @@ A backward takes this path:
     segments          one graph for all segments with the same code
     executor          runs them
     tracing           has Dynamo compile a segment whole, or say what must be a step
+    reducers          tells DDP of each gradient
     untraced          calls the user's code in a step
 
 No module here imports compiled_autograd.py while it is being imported.

@@ -7,16 +7,19 @@ See Note [Segments and steps in a compiled backward].
 """
 
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.nn.parallel.distributed import _DDPSink
 from torch.utils.checkpoint import _Holder, CheckpointFunction
 
-from ..external_utils import call_hook
+from ..external_utils import call_accumulate_grad, call_hook
 from ..utils import get_optimize_ddp_mode
-from . import calls, cuts, program, segments
+from . import calls, cuts, program, reducers, segments, untraced
 from .compilers import CompiledVersions, DefaultCompiler
 from .dispatch import Run
 from .executor import Executor, Slots, Stopped
@@ -41,6 +44,8 @@ class _Plan(NamedTuple):
     has_checkpoints: bool
     regional: bool | None
     steps: frozenset[Node]
+    # With DDP, which of the leaves complete a bucket. Empty if any of them may.
+    buckets: tuple[int, ...] | None
 
 
 class CapturedBackward:
@@ -50,6 +55,8 @@ class CapturedBackward:
         nodes = gm.graph.nodes
         self.has_reentrant_checkpoint = any(map(_is_reentrant_checkpoint, nodes))
         self._has_unpack_hooks = any(map(calls.is_unpack, nodes))
+        stores = gm.graph.find_nodes(op="call_function", target=call_accumulate_grad)
+        self._leaves = [_index(node.args[0]) for node in stores]
         self._executors: dict[_Plan, Executor | None] = {}
         # Without checkpoints fullgraph=True raises, so one compiler's verdict is not another's.
         self._untraceable: set[Hashable] = set()
@@ -59,17 +66,19 @@ class CapturedBackward:
     def compile_if_whole(self, run: Run) -> None:
         """A compiler that raises now leaves the autograd graph as it was."""
         compiler = self._versions.compiler_for(run.scope)
-        if not self._has_unpack_hooks and not self._may_be_cut(run, compiler, ()):
+        may_be_cut = self._has_unpack_hooks or reducers.any_exist()
+        if not may_be_cut and not self._may_be_cut(run, compiler, ()):
             self._versions.get(compiler)
 
     def __call__(self, run: Run, *args: Any) -> Any:
         inputs, sizes, scalars, hooks, packed = args
         compiler = self._versions.compiler_for(run.scope)
         frames = _frames(packed) if packed else ()
-        if not self._may_be_cut(run, compiler, frames):
+        buckets = self._prepare_reducers(run, inputs) if run.waiting else None
+        if buckets is None and not self._may_be_cut(run, compiler, frames):
             return self._call_whole(run, compiler, False, *args)
 
-        plan = self._plan(run, compiler, frames, hooks)
+        plan = self._plan(run, compiler, frames, hooks, buckets)
         if plan not in self._executors:
             self._executors[plan] = self._make_executor(plan)
         executor = self._executors[plan]
@@ -97,8 +106,18 @@ class CapturedBackward:
                 if not self._blame(plan, e.cause, culprit, segment.part.nodes, hooks):
                     e.call.give_up(values)
                 done |= e.done
-            plan = self._plan(run, compiler, frames, hooks)
+            plan = self._plan(run, compiler, frames, hooks, buckets)
             executor = self._graph.executor(plan, done)
+
+    def _prepare_reducers(self, run: Run, inputs: Any) -> tuple[int, ...]:
+        leaves = [inputs[index] for index in self._leaves]
+        # The capture has nothing for a leaf that is known to get no gradient.
+        accumulated = set(map(id, leaves))
+        for key in [key for key in run.waiting if key not in accumulated]:
+            untraced.call(reducers.tell, run.waiting, key)
+        if self.has_reentrant_checkpoint or run.outer is not None:
+            return ()  # a bucket has leaves of several backwards
+        return reducers.bucket_ends(run.waiting, leaves)
 
     def _call_whole(
         self, run: Run, compiler: CompilerFn, may_refuse: bool, *args: Any
@@ -119,7 +138,9 @@ class CapturedBackward:
     def _has_checkpoints(self, run: Run, frames: Any) -> bool:
         return bool(frames) or self.has_reentrant_checkpoint or run.outer is not None
 
-    def _plan(self, run: Run, compiler: CompilerFn, frames: Any, hooks: Any) -> _Plan:
+    def _plan(
+        self, run: Run, compiler: CompilerFn, frames: Any, hooks: Any, buckets: Any
+    ) -> _Plan:
         has_checkpoints = self._has_checkpoints(run, frames)
         regional = run.scope.regional
         if regional is None and not _may_cut_unasked(compiler):
@@ -129,10 +150,11 @@ class CapturedBackward:
             self._whole_may_refuse = True
         known = _untraceable if has_checkpoints else self._untraceable
         steps = self._graph.find(known, frames, hooks) if known else frozenset()
-        return _Plan(frames, has_checkpoints, regional, steps)
+        return _Plan(frames, has_checkpoints, regional, steps, buckets)
 
     def _make_executor(self, plan: _Plan) -> Executor | None:
-        if plan.has_checkpoints or plan.steps or self._graph.cuts(plan):
+        has_steps = plan.has_checkpoints or plan.steps or plan.buckets is not None
+        if has_steps or self._graph.cuts(plan):
             return self._graph.executor(plan, set())
         return None
 
@@ -171,7 +193,9 @@ class _CuttableGraph:
     def __init__(self, captured: GraphModule) -> None:
         self._captured = captured
         self._working = program.working_copy(captured.graph)
-        self.nodes = program.computations(self._working)
+        self._with_reducers = program.computations(self._working)
+        self._tells = [n for n in self._with_reducers if _is_tell(n)]
+        self.nodes = [n for n in self._with_reducers if not _is_tell(n)]
         self._forms = {node: calls.form_of(node) for node in self.nodes}
         self._by_callee: dict[Hashable, list[Node]] = {}
         for node in self.nodes:
@@ -208,13 +232,31 @@ class _CuttableGraph:
         return self._cuts_of[key]
 
     def executor(self, plan: _Plan, done: set[Node]) -> Executor:
-        nodes = [node for node in self.nodes if node not in done]
-        steps = plan.steps.union(filter(_is_reentrant_checkpoint, nodes))
+        nodes = self.nodes if plan.buckets is None else self._with_reducers
+        nodes = [node for node in nodes if node not in done]
+        steps = plan.steps.union(filter(_is_always_a_step, nodes))
         checkpoints = self._checkpoints(plan.frames)
-        parts = program.split(nodes, steps, checkpoints, self.cuts(plan))
+        ends = {self._tells[position] for position in plan.buckets or ()}
+        places = self.cuts(plan) | self._cuts_after(ends, plan)
+        parts = program.split(
+            nodes, steps, checkpoints, places, ends or set(self._tells)
+        )
         return Executor(
             self._captured, self.slots, parts, self._forms, plan.has_checkpoints
         )
+
+    def _cuts_after(self, ends: set[Node], plan: _Plan) -> set[Node]:
+        """
+        A bucket ends at another place in each repeat of a block, and cuts there would have
+        the block compiled for each. So such a bucket waits for the end of its block.
+        """
+        bounds = self.cuts(plan).union(*(s[:1] for s in self._stretches(plan)))
+        numbers = itertools.accumulate(node in bounds for node in self._with_reducers)
+        stretch = dict(zip(self._with_reducers, numbers))
+        length = Counter(stretch.values())
+        repeats = Counter(length.values())
+        pairs = itertools.pairwise(self._with_reducers)
+        return {b for a, b in pairs if a in ends and repeats[length[stretch[a]]] == 1}
 
     def _checkpoints(self, frames: Any) -> dict[Node, int]:
         unpacks = filter(calls.is_unpack, self.nodes if frames else ())
@@ -260,6 +302,14 @@ def _may_cut_unasked(compiler: CompilerFn) -> bool:
 
 def _is_reentrant_checkpoint(node: Node) -> bool:
     return node.meta.get("function") is CheckpointFunction
+
+
+def _is_always_a_step(node: Node) -> bool:
+    return node.meta.get("function") in (CheckpointFunction, _DDPSink)
+
+
+def _is_tell(node: Node) -> bool:
+    return node.target is untraced.tell_reducers
 
 
 def _index(read: Any) -> int:

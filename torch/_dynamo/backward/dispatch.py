@@ -39,14 +39,22 @@ from torch.autograd.variable import (
     _threads_in_backward,
 )
 
-from . import fallback, history, walk
+from . import fallback, history, reducers, walk
 from .scope import governing, requesting, Scope
 
 
 _C = torch._C._dynamo.compiled_autograd
 run_in_cpp = torch._C._ImperativeEngine.run_backward
 
-_PARAMETERS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
+_PARAMETERS = (
+    "tensors",
+    "grad_tensors",
+    "keep_graph",
+    "create_graph",
+    "inputs",
+    "allow_unreachable",
+    "accumulate_grad",
+)
 _NOT_RUN = object()
 _ids = itertools.count()
 
@@ -83,6 +91,8 @@ class Run:
         self.id: int = next(_ids) if self.outer is None else self.outer.id
         # Why it is not compiled in full. See Note [Fallback in a compiled backward].
         self.causes: list[str] = [] if self.outer is None else self.outer.causes
+        # The parameters of which DDP has yet to be told.
+        self.waiting: reducers.Waiting = {}
         # What the engine would answer to is_checkpoint_valid(), if it were not for `has_task`.
         self.may_checkpoint = (
             not self.argument("inputs") and engine.is_checkpoint_valid()
@@ -164,6 +174,15 @@ class Run:
             fallback.check_modes(self.argument("create_graph"), grads)
             if history.wants_early_check():
                 history.check_early(self.nodes, self.id)
+        elif reducers.any_exist() and self.outer is None:
+            waiting = reducers.waiting_for(self.nodes)
+            reducers.refuse_default_reducer(waiting)
+            if waiting and self.argument("create_graph"):
+                raise fallback.NotCompiled("it has create_graph=True and DDP")
+
+    def find_reducers(self) -> None:
+        if reducers.any_exist() and self.argument("accumulate_grad"):
+            self.waiting = reducers.waiting_for(self.nodes_to_run())
 
     def close(self) -> None:
         global _run

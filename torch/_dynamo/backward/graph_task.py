@@ -39,6 +39,8 @@ class TaskPolicy:
 
     def call(self, run: Run, fn: Callable[..., Any], *args: Any) -> Any:
         """`args` are those that the engine gives to a captured graph."""
+        if run.waiting:  # the reducer finishes in a callback
+            return call_in_task(run, self.has_python, fn, *args)
         if run.scope.fallback is None or not (self.has_python or self._is_never_traced):
             return fn(*args)
         *_, hooks, _ = args

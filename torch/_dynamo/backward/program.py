@@ -14,6 +14,10 @@ it. So its code does not depend on whether a leaf has a .grad already, and a ste
 every .grad that it would see in eager. The hooks that follow a store wait with it, but
 never past other Python. Python in a segment must not touch .grad, and is made a step if
 it does. See tracing.py.
+
+DDP is told of a gradient after that leaf's hooks. If that completes a bucket, it starts a
+collective, which must not wait past other Python either: that may have collectives too,
+and a rank that runs eagerly has them in eager's order.
 """
 
 import dataclasses
@@ -27,11 +31,13 @@ from torch.fx import Graph, Node
 
 from ..external_utils import (
     call_accumulate_grad,
+    call_hook,
     defer_accumulate_grad,
     FakeCompiledAutogradEngine,
     finish_accumulate_grad,
 )
 from .calls import is_formula, is_python, read_of, sees_accumulated_grad
+from .untraced import tell_reducers
 
 
 class Kind(enum.Enum):
@@ -72,6 +78,12 @@ def working_copy(captured: Graph) -> Graph:
         if node.target is operator.getitem and not read_of(node):
             node.meta["call"] = node.args[0].meta["call"]
             node.args[0].append(node)
+    for store in graph.find_nodes(op="call_function", target=finish_accumulate_grad):
+        last = store
+        while last.next.target is call_hook and sees_accumulated_grad(last.next):
+            last = last.next
+        with graph.inserting_after(last):
+            graph.call_function(tell_reducers, (store.args[0],))
     return graph
 
 
@@ -86,6 +98,7 @@ def split(
     steps: Container[Node],
     checkpoints: Mapping[Node, Hashable],
     cuts: Container[Node] = (),
+    bucket_ends: Container[Node] = (),
 ) -> list[Part]:
     """`checkpoints` gives the checkpoint of each unpack hook that has one."""
     saved = defaultdict(list)
@@ -118,6 +131,9 @@ def split(
         elif sees_accumulated_grad(node):
             stores.append(node)
             has_waiting_hook |= is_python(node)
+        elif node.target is tell_reducers:
+            stores.append(node)
+            has_waiting_hook |= node in bucket_ends
         elif node in steps or (node.target is operator.getitem and not stretch):
             cut()
             parts.append(Part(Kind.STEP, [node]))

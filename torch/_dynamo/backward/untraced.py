@@ -20,7 +20,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from .. import convert_frame
 from ..eval_frame import skip_code
 from ..external_utils import call_backward, call_hook
-from . import dispatch
+from . import dispatch, reducers
 
 
 # Dynamo still inlines these, but if that fails, it does not compile them as frames.
@@ -48,3 +48,10 @@ def call(fn: Callable[..., Any], *args: Any, function: type | None = None) -> An
     finally:
         run.in_graph, run.function = True, None
         set_eval_frame(prior)
+
+
+def tell_reducers(leaf: Any) -> None:
+    """The step that follows a leaf's hooks. It may run a communication hook."""
+    run = dispatch.own_run()
+    if run is not None and id(leaf) in run.waiting:
+        call(reducers.tell, run.waiting, id(leaf))

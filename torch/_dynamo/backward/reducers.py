@@ -1,0 +1,63 @@
+"""
+Tells DDP's reducers of the gradients that a compiled backward has accumulated.
+
+See Note [DDP under compiled autograd]. The engine's cache does not know which leaves are
+DDP's, so each backward looks for them in the real graph.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel.distributed import _live_reducers
+
+
+# By the id of a parameter: the reducers that wait for it, each with its index there.
+Waiting = dict[int, list[tuple[Any, int]]]
+
+
+def any_exist() -> bool:
+    return bool(_live_reducers)
+
+
+def waiting_for(nodes: Iterable[Any]) -> Waiting:
+    waiting: Waiting = {}
+    reducers = list(_live_reducers)
+    for node in nodes:
+        if type(node) is torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
+            calls = [
+                (r, r.accumulators[node]) for r in reducers if node in r.accumulators
+            ]
+            if calls:
+                waiting[id(node.variable)] = calls
+    return waiting
+
+
+def refuse_default_reducer(waiting: Waiting) -> None:
+    """What the engine raises for a reducer that is built with use_python_reducer=False."""
+    if not all(r.is_stand_in for calls in waiting.values() for r, _ in calls):
+        raise RuntimeError(
+            "Compiled autograd is not compatible with C++ DDP Reducer, please use "
+            'torch._dynamo.config.optimize_ddp="python_reducer". Or turn it on with '
+            "torch.compiler.compiled_autograd(), which supports both."
+        )
+
+
+def bucket_ends(waiting: Waiting, leaves: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """The positions of the leaves that may complete a bucket."""
+    positions: dict[Any, dict[int, int]] = defaultdict(dict)
+    for position, leaf in enumerate(leaves):
+        for reducer, index in waiting.get(id(leaf), ()):
+            positions[reducer][index] = position
+    ends = {
+        of[index]
+        for reducer, of in positions.items()
+        for index in reducer.bucket_ends(list(of))
+    }
+    return tuple(sorted(ends))
+
+
+def tell(waiting: Waiting, key: int) -> None:
+    for reducer, index in waiting.pop(key, ()):
+        reducer._autograd_hook(index)
