@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from .. import config
 from ..backends.registry import get_default_backend
 from ..eval_frame import OptimizedModule
+from .calls import is_python
 from .dispatch import Run
 from .fallback import NotCompiled
 from .scope import CompilerFn, Scope
@@ -43,6 +44,7 @@ def default_compiler(gm: GraphModule) -> Callable[..., Any]:
 class Version:
     compiler_fn: CompilerFn
     fn: Callable[..., Any]
+    draws_as_eager: bool
     # Why Dynamo could not compile it, if it has tried and failed.
     failure: str = ""
 
@@ -77,7 +79,11 @@ class CompiledVersions:
         for version in self._own:
             if version.compiler_fn == compiler_fn:
                 return version
-        version = Version(compiler_fn, self._compile(compiler_fn))
+        # A hook that adds noise should not change a run's results by being traced.
+        draws_as_eager = isinstance(compiler_fn, DefaultCompiler) and any(
+            map(is_python, self.graph.graph.nodes)
+        )
+        version = Version(compiler_fn, self._compile(compiler_fn), draws_as_eager)
         self._own.append(version)
         return version
 
@@ -87,6 +93,7 @@ class CompiledVersions:
         """Calls the graph, uncompiled if need be. Raises NotTraced if a cut could help."""
         version = self.get(compiler_fn)
         if not (version.failure and run.may_fall_back):
+            request.draws_as_eager = version.draws_as_eager
             run.request = request
             try:
                 return version.fn(*args)

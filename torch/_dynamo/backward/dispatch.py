@@ -33,6 +33,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
+from torch.autograd import _stream_log
 from torch.autograd.variable import (
     _process_wide_scopes,
     _switch_lock,
@@ -78,6 +79,7 @@ class Run:
     has_task = False
     # Whether a hook or a backward function has run untraced.
     has_run_python = False
+    is_on_worker = False
     # What the capture is working on.
     capturing = ""
     # If it is being captured, the earlier captures of its graph.
@@ -138,7 +140,9 @@ class Run:
                 self.record.refusal = self.causes[-1]
             result = _NOT_RUN
         if result is _NOT_RUN:
-            result = _run_eagerly(self.engine, self._args, self._kwargs)
+            # On this thread, so that its hooks see the scope, whatever their device.
+            with torch.autograd.set_multithreading_enabled(False):
+                result = _run_eagerly(self.engine, self._args, self._kwargs)
         if self.causes and self.outer is None:
             fallback.report(self.causes)
         return result
@@ -151,8 +155,7 @@ class Run:
                 set_eval_frame(None)
                 self._check()
                 _switch_lock.acquire()
-                alone = set(_threads_in_backward.values()) == {self.thread}
-                if not alone or _run is not self.outer:
+                if not self._is_alone() or _run is not self.outer:
                     raise fallback.NotCompiled(
                         "another thread is in a backward (or was, when this process was forked)"
                     )
@@ -168,7 +171,23 @@ class Run:
         finally:
             self.close()
 
+    def _is_alone(self) -> bool:
+        """Whether no other thread can be about to read the switch."""
+        threads = list(_threads_in_backward.values())
+        own = threads.count(self.thread)  # type: ignore[arg-type]
+        # The engine runs a device's nodes on a thread of its own. If this is started from
+        # there, the backward that they belong to is listed too, and is long under way.
+        self.is_on_worker = (
+            own == 1 and torch._C._current_graph_task_id() != -1
+            if self.outer is None
+            else self.outer.is_on_worker
+        )
+        return len(threads) - own <= self.is_on_worker
+
     def _check(self) -> None:
+        first = _stream_log.first_on_current_streams()
+        if first and any(node._sequence_nr() < first for node in self.nodes):
+            raise fallback.NotCompiled("its forward may have run on another stream")
         if self.scope.fallback is not None:
             grads = self.argument("grad_tensors")
             fallback.check_modes(self.argument("create_graph"), grads)

@@ -26,11 +26,10 @@ def waiting_for(nodes: Iterable[Any]) -> Waiting:
     reducers = list(_live_reducers)
     for node in nodes:
         if type(node) is torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
-            calls = [
-                (r, r.accumulators[node]) for r in reducers if node in r.accumulators
-            ]
-            if calls:
-                waiting[id(node.variable)] = calls
+            leaf = node.variable
+            for reducer in reducers:
+                if (index := reducer.index_of(leaf)) is not None:
+                    waiting.setdefault(id(leaf), []).append((reducer, index))
     return waiting
 
 

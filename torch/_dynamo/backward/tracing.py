@@ -45,6 +45,8 @@ class Request:
     # Whether to raise NotTraced at all, and whether to do so under fullgraph=True.
     may_refuse: bool = True
     overrides_fullgraph: bool = False
+    # Whether Inductor is to draw random numbers with eager's kernels.
+    draws_as_eager: bool = False
     touched_grad: bool = False
 
 
@@ -79,7 +81,11 @@ def as_requested(frame: Any, fullgraph: bool) -> Iterator[None]:
     is_resumed = code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
     is_first = not is_resumed and _takes(frame, request.inputs)
     try:
-        with _whole(request, fullgraph) if is_first else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if request.draws_as_eager:
+                stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+            if is_first:
+                stack.enter_context(_whole(request, fullgraph))
             yield
     except Exception as e:
         is_asked_for = fullgraph or isinstance(e, _ASKED_FOR)

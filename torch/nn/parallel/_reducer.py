@@ -7,7 +7,7 @@ AccumulateGrad node. A compiled backward cannot call that hook. It refuses the g
 unless the reducer was built with use_python_reducer=True, and then it skips the hook.
 
 That argument does nothing else, so it is always set, and a compiled backward makes the
-calls itself, for the nodes in `accumulators`. An eager backward still runs the hook.
+calls itself, for the parameters that index_of() knows. An eager backward still runs the hook.
 """
 
 import dis
@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.autograd.graph import _get_grad_fn_or_grad_acc
 
 
 class Reducer(dist.Reducer):
@@ -28,15 +27,20 @@ class Reducer(dist.Reducer):
     def __init__(self, params: list[torch.Tensor], buckets: list[list[int]], *args: Any) -> None:
         super().__init__(params, buckets, *args)
         self.params, self._initial_buckets = params, buckets
-        # The engine makes a new node, without the hook, when a parameter changes its type.
-        self.accumulators = {_get_grad_fn_or_grad_acc(p): i for i, p in enumerate(params)}
+        self._hooked = {id(p): (i, p.dtype, p.device) for i, p in enumerate(params)}
         # The sizes of the buckets that it makes after the first step, if it does.
         self.rebuilt_limits: list[int] = []
         self._last_ends: tuple[Sequence[int], set[int]] = (), set()
 
     def _remove_autograd_hooks(self) -> None:
         super()._remove_autograd_hooks()
-        self.accumulators.clear()
+        self._hooked.clear()
+
+    def index_of(self, param: torch.Tensor) -> int | None:
+        """None if an eager backward would not run the hook for it."""
+        index, dtype, device = self._hooked.get(id(param), (None, None, None))
+        # A parameter whose .data changes its type gets a new node, without the hook.
+        return index if (dtype, device) == (param.dtype, param.device) else None
 
     def bucket_ends(self, order: Sequence[int]) -> set[int]:
         """
