@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -142,7 +143,9 @@ class TestContextManager(TestCase):
 
     def test_worker_gets_it_only_with_the_context(self, device):
         with self.context(), ThreadPoolExecutor(1) as pool:
-            self.assertFalse(pool.submit(self.step, device).result())
+            # On free-threaded Python, a new thread starts with a copy of the context.
+            inherits = bool(getattr(sys.flags, "thread_inherit_context", False))
+            self.assertEqual(pool.submit(self.step, device).result(), inherits)
             run = contextvars.copy_context().run
             self.assertTrue(pool.submit(run, self.step, device).result())
 

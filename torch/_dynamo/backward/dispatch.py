@@ -229,6 +229,9 @@ def run_backward(engine: Any, args: Any, kwargs: Any) -> Any:
             run.may_checkpoint = may_checkpoint
     if (scope := requesting()) is not None and not _force_eager():
         return Run(scope, engine, args, kwargs).execute()
+    if _process_wide_scopes:  # which a hook on a device's thread would obey
+        with torch.autograd.set_multithreading_enabled(False):
+            return _run_eagerly(engine, args, kwargs)
     return _run_eagerly(engine, args, kwargs)
 
 

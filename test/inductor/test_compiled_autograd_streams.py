@@ -1,0 +1,108 @@
+# Owner(s): ["module: compiled autograd"]
+
+from typing import NamedTuple
+from unittest import mock
+
+from compiled_autograd_fallback_utils import FallbackTestCase
+from compiled_autograd_utils import leaf, nonreentrant
+
+import torch
+from torch._inductor.test_case import run_tests
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_utils import parametrize
+
+
+class CpuStream(NamedTuple):
+    name: str
+    device: torch.device = torch.device("cpu")
+
+
+class CpuStreams:
+    """The CPU has no streams. These tell the log of a switch, as torch.cuda does."""
+
+    def __init__(self):
+        self.current = CpuStream("default")
+
+    def Stream(self):
+        return CpuStream("side")
+
+    def current_stream(self, device=None):
+        return self.current
+
+    def set_stream(self, stream):
+        torch.autograd._stream_log.note_switch(stream.device, self.current_stream)
+        self.current = stream
+
+
+class TestStreams(FallbackTestCase):
+    def training(self, device, branch, backward):
+        """Says for a branch of the forward, and for the backward, if it is on a side stream."""
+        streams = CpuStreams() if device == "cpu" else torch.cuda
+        main, side = streams.current_stream(), streams.Stream()
+        self.addCleanup(streams.set_stream, main)
+
+        def switch(to_side):
+            stream = side if to_side else main
+            if device != "cpu":
+                stream.wait_stream(streams.current_stream())
+            streams.set_stream(stream)
+
+        def job(context):
+            switch(branch)
+            x = leaf(device, 1, 2)
+            y = x.sin()
+            switch(not branch)  # for work with no nodes, such as a copy
+            switch(backward)
+            with context:
+                y.cos().sum().backward()
+            switch(False)
+            return x.grad
+
+        return job
+
+    @parametrize("branch", [False, True])
+    def test_forward_on_another_stream(self, device, branch):
+        self.assertFallsBack(
+            self.training(device, branch, not branch), "another stream"
+        )
+
+    @parametrize("side", [False, True])
+    def test_all_on_one_stream(self, device, side):
+        self.assertSameAsEager(self.training(device, side, side))
+
+    def test_set_stream_is_logged(self, device):
+        stream = torch.Stream(device=device)
+        for module, binding in (
+            (torch.cuda, "_cuda_setStream"),
+            (torch.accelerator, "_accelerator_setStream"),
+        ):
+            with (
+                mock.patch.object(torch._C, binding, create=True),
+                mock.patch.object(torch.autograd._stream_log, "note_switch") as note,
+            ):
+                module.set_stream(stream)
+            note.assert_called_once_with(stream.device, module.current_stream)
+
+    @parametrize("checkpointed", [False, True])
+    def test_pin_reduce_overhead(self, device, checkpointed):
+        def job(context):
+            x, grads = leaf(device, 1, 2), []
+            for step in range(4):  # a warm-up, a recording and two replays
+                torch.compiler.cudagraph_mark_step_begin()
+                x.grad, y = None, x * step
+                for _ in range(3):
+                    y = nonreentrant(torch.sin, y) if checkpointed else y.sin()
+                with context:
+                    y.sum().backward()
+                grads.append(x.grad.clone())
+            return grads
+
+        override = {"mode": "reduce-overhead"}
+        with torch._dynamo.config.patch(compiled_autograd_kwargs_override=override):
+            self.assertSameAsEager(job, backend=None)
+
+
+instantiate_device_type_tests(TestStreams, globals(), only_for=("cpu", "cuda"))
+
+if __name__ == "__main__":
+    run_tests()
