@@ -9,7 +9,7 @@ A backward takes this path:
     fallback          says why it runs eagerly instead
     order             puts a new capture in the order of the eager engine
     reentrant         waits for the engine to return, if it has a reentrant checkpoint
-    graph_task        runs it inside an eager backward, if untraced code needs one
+    graph_task        runs it inside an eager backward, if C++ code needs one
     dtypes            adds the casts that this call needs
     captured          decides whether it runs as one graph, or is cut
     cuts, repeats     where to cut it
@@ -17,7 +17,8 @@ A backward takes this path:
     segments          one graph for all segments with the same code
     executor          runs them
     tracing           has Dynamo compile a segment whole, or say what must be a step
-    reducers          tells DDP of each gradient
+    reducers          which gradients DDP is waiting for
+    ddp_steps         tells it of each
     untraced          calls the user's code in a step
 
 No module here imports compiled_autograd.py while it is being imported.

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import _Holder, CheckpointFunction
 
 from ..external_utils import call_accumulate_grad, call_hook
 from ..utils import get_optimize_ddp_mode
-from . import calls, cuts, program, reducers, segments, untraced
+from . import calls, cuts, ddp_steps, program, reducers, segments
 from .compilers import CompiledVersions, DefaultCompiler
 from .dispatch import Run
 from .executor import Executor, Slots, Stopped
@@ -114,7 +114,7 @@ class CapturedBackward:
         # The capture has nothing for a leaf that is known to get no gradient.
         accumulated = set(map(id, leaves))
         for key in [key for key in run.waiting if key not in accumulated]:
-            untraced.call(reducers.tell, run.waiting, key)
+            ddp_steps.tell(run, key)
         if self.has_reentrant_checkpoint or run.outer is not None:
             return ()  # a bucket has leaves of several backwards
         return reducers.bucket_ends(run.waiting, leaves)
@@ -309,7 +309,7 @@ def _is_always_a_step(node: Node) -> bool:
 
 
 def _is_tell(node: Node) -> bool:
-    return node.target is untraced.tell_reducers
+    return node.target is ddp_steps.tell_reducers
 
 
 def _index(read: Any) -> int:

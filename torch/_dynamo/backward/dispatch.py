@@ -77,8 +77,6 @@ class Run:
     intact = True
     # See Note [A graph task for a compiled backward]
     has_task = False
-    # Whether a hook or a backward function has run untraced.
-    has_run_python = False
     is_on_worker = False
     # What the capture is working on.
     capturing = ""
@@ -94,11 +92,7 @@ class Run:
         # Why it is not compiled in full. See Note [Fallback in a compiled backward].
         self.causes: list[str] = [] if self.outer is None else self.outer.causes
         # The parameters of which DDP has yet to be told.
-        self.waiting: reducers.Waiting = {}
-        # What the engine would answer to is_checkpoint_valid(), if it were not for `has_task`.
-        self.may_checkpoint = (
-            not self.argument("inputs") and engine.is_checkpoint_valid()
-        )
+        self.waiting = reducers.Waiting()
         self._multithreading = torch._C._is_multithreading_enabled()
         # Dynamo's frame callback at the place where backward() was called.
         self.caller_callback: Any = (
@@ -107,17 +101,13 @@ class Run:
 
     def argument(self, name: str) -> Any:
         """An argument of the engine's run_backward()."""
-        return _argument(name, self._args, self._kwargs)
+        position = _PARAMETERS.index(name)
+        given = self._args
+        return given[position] if position < len(given) else self._kwargs.get(name)
 
     @functools.cached_property
     def nodes(self) -> list[Any]:
         return walk.reachable(self.argument("tensors"))
-
-    def nodes_to_run(self) -> list[Any]:
-        """With `inputs`, this has to be called in the engine's own graph task."""
-        if not self.argument("inputs"):
-            return self.nodes
-        return list(filter(walk.will_run, self.nodes))
 
     @property
     def may_fall_back(self) -> bool:
@@ -188,6 +178,9 @@ class Run:
         first = _stream_log.first_on_current_streams()
         if first and any(node._sequence_nr() < first for node in self.nodes):
             raise fallback.NotCompiled("its forward may have run on another stream")
+        if reducers.any_exist() and reducers.any_has_mixed_precision():
+            # It calls the reducer from Python hooks, and orders streams in callbacks.
+            raise fallback.NotCompiled("a DDP with mixed_precision is in use")
         if self.scope.fallback is not None:
             grads = self.argument("grad_tensors")
             fallback.check_modes(self.argument("create_graph"), grads)
@@ -201,7 +194,10 @@ class Run:
 
     def find_reducers(self) -> None:
         if reducers.any_exist() and self.argument("accumulate_grad"):
-            self.waiting = reducers.waiting_for(self.nodes_to_run())
+            nodes: Any = self.nodes
+            if self.argument("inputs"):
+                nodes = filter(torch._C._will_engine_execute_node, nodes)  # type: ignore[attr-defined]
+            self.waiting = reducers.waiting_for(nodes)
 
     def close(self) -> None:
         global _run
@@ -219,25 +215,14 @@ _run: Run | None = None
 def run_backward(engine: Any, args: Any, kwargs: Any) -> Any:
     """Takes each backward that starts in a scope, once its thread is listed."""
     if (run := own_run()) is not None:
-        may_checkpoint = run.may_checkpoint
-        try:
-            run.may_checkpoint &= not _argument("inputs", args, kwargs)
-            if run.run_nested is not None:
-                return run.run_nested(run, args, kwargs)
-            return _run_eagerly(engine, args, kwargs)
-        finally:
-            run.may_checkpoint = may_checkpoint
-    if (scope := requesting()) is not None and not _force_eager():
+        if run.run_nested is not None:
+            return run.run_nested(run, args, kwargs)
+    elif (scope := requesting()) is not None and not _force_eager():
         return Run(scope, engine, args, kwargs).execute()
     if _process_wide_scopes:  # which a hook on a device's thread would obey
         with torch.autograd.set_multithreading_enabled(False):
             return _run_eagerly(engine, args, kwargs)
     return _run_eagerly(engine, args, kwargs)
-
-
-def _argument(name: str, args: Any, kwargs: Any) -> Any:
-    position = _PARAMETERS.index(name)
-    return args[position] if position < len(args) else kwargs.get(name)
 
 
 def _run_eagerly(engine: Any, args: Any, kwargs: Any) -> Any:

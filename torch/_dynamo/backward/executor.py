@@ -140,10 +140,7 @@ class _Recomputation:
         ]
 
     def __call__(self, values: list[Any], run: Run, compiler: CompilerFn) -> None:
-        # A forward has no use for the graph task.
-        has_run_python = run.has_run_python
         untraced.call(self._unpack, values)
-        run.has_run_python = has_run_python
         for slot in self._frees:
             values[slot] = None
 

@@ -37,7 +37,7 @@ from ..external_utils import (
     finish_accumulate_grad,
 )
 from .calls import is_formula, is_python, read_of, sees_accumulated_grad
-from .untraced import tell_reducers
+from .ddp_steps import tell_reducers
 
 
 class Kind(enum.Enum):

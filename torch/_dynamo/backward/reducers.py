@@ -5,7 +5,7 @@ See Note [DDP under compiled autograd]. The engine's cache does not know which l
 DDP's, so each backward looks for them in the real graph.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,16 +13,23 @@ import torch
 from torch.nn.parallel.distributed import _live_reducers
 
 
-# By the id of a parameter: the reducers that wait for it, each with its index there.
-Waiting = dict[int, list[tuple[Any, int]]]
+class Waiting(dict[int, list[tuple[Any, int]]]):
+    """By the id of a parameter: the reducers that wait for it, each with its index there."""
+
+    # For how many parameters each reducer is waiting.
+    counts: Counter[Any]
 
 
 def any_exist() -> bool:
     return bool(_live_reducers)
 
 
+def any_has_mixed_precision() -> bool:
+    return any(reducer.has_mixed_precision for reducer in _live_reducers)
+
+
 def waiting_for(nodes: Iterable[Any]) -> Waiting:
-    waiting: Waiting = {}
+    waiting = Waiting()
     reducers = list(_live_reducers)
     for node in nodes:
         if type(node) is torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
@@ -30,12 +37,13 @@ def waiting_for(nodes: Iterable[Any]) -> Waiting:
             for reducer in reducers:
                 if (index := reducer.index_of(leaf)) is not None:
                     waiting.setdefault(id(leaf), []).append((reducer, index))
+    waiting.counts = Counter(r for calls in waiting.values() for r, _ in calls)
     return waiting
 
 
 def refuse_default_reducer(waiting: Waiting) -> None:
     """What the engine raises for a reducer that is built with use_python_reducer=False."""
-    if not all(r.is_stand_in for calls in waiting.values() for r, _ in calls):
+    if not all(reducer.is_stand_in for reducer in waiting.counts):
         raise RuntimeError(
             "Compiled autograd is not compatible with C++ DDP Reducer, please use "
             'torch._dynamo.config.optimize_ddp="python_reducer". Or turn it on with '
@@ -55,8 +63,3 @@ def bucket_ends(waiting: Waiting, leaves: Sequence[torch.Tensor]) -> tuple[int, 
         for index in reducer.bucket_ends(list(of))
     }
     return tuple(sorted(ends))
-
-
-def tell(waiting: Waiting, key: int) -> None:
-    for reducer, index in waiting.pop(key, ()):
-        reducer._autograd_hook(index)

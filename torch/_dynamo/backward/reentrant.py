@@ -3,7 +3,11 @@ Compiles the backward that a reentrant checkpoint starts from inside a compiled 
 
 The C++ engine holds a mutex for as long as it calls a captured graph, and cannot capture
 or look up another meanwhile. So a graph with such a checkpoint is not run in that call,
-but once the engine has returned. See Note [A graph task for a compiled backward].
+but once the engine has returned.
+
+Its Python still expects to be inside a backward: it may queue a callback, or ask which
+nodes will run. So it runs as the first node of an eager backward of the same roots, and
+an exception ends that before it reaches them.
 """
 
 import functools
@@ -14,7 +18,6 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from .dispatch import Run, run_in_cpp
-from .graph_task import call_in_task
 
 
 # Past 60 nested backwards the engine starts a new thread, and each level here takes two.
@@ -25,8 +28,8 @@ def hand_over(run: Run, fn: Callable[..., Any], *args: Any) -> bool:
     """Leaves the call for after the engine's return, if this backward allows that."""
     if not _can_wait(run):
         return False
-    run.run_nested = _run_nested
-    run.after_engine = functools.partial(call_in_task, run, True, fn, *args)
+    work = functools.partial(fn, *args)
+    run.after_engine = functools.partial(_run_in_a_backward, run, work)
     return True
 
 
@@ -42,6 +45,36 @@ def _can_wait(run: Run) -> bool:
         and not torch.is_anomaly_enabled()
         and all(isinstance(root, torch.Tensor) for root in run.argument("tensors"))
     )
+
+
+class _Finished(BaseException):
+    pass
+
+
+class _First(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, work: Callable[[], Any], *roots: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.work = [work]
+        return torch.empty((), device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> None:
+        ctx.work.pop()()
+        raise _Finished
+
+
+def _run_in_a_backward(run: Run, work: Callable[[], Any]) -> None:
+    with torch.inference_mode(False), torch.enable_grad():
+        first = _First.apply(work, *run.argument("tensors"))
+    run.run_nested = _run_nested
+    try:
+        keep_graph = run.argument("keep_graph")
+        grads = (first.detach(),)
+        run_in_cpp(run.engine, (first,), grads, keep_graph, False, (), True, True)
+    except _Finished:
+        pass
 
 
 def _run_nested(outer: Run, args: Any, kwargs: Any) -> Any:

@@ -20,7 +20,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from .. import convert_frame
 from ..eval_frame import skip_code
 from ..external_utils import call_backward, call_hook
-from . import dispatch, reducers
+from . import dispatch
 
 
 # Dynamo still inlines these, but if that fails, it does not compile them as frames.
@@ -42,16 +42,9 @@ def call(fn: Callable[..., Any], *args: Any, function: type | None = None) -> An
         and not function.__module__.startswith("torch.")
     )
     prior = set_eval_frame(run.caller_callback if was_compiled else None)
-    run.in_graph, run.function, run.has_run_python = False, function, True
+    run.in_graph, run.function = False, function
     try:
         return fn(*args)
     finally:
         run.in_graph, run.function = True, None
         set_eval_frame(prior)
-
-
-def tell_reducers(leaf: Any) -> None:
-    """The step that follows a leaf's hooks. It may run a communication hook."""
-    run = dispatch.own_run()
-    if run is not None and id(leaf) in run.waiting:
-        call(reducers.tell, run.waiting, id(leaf))

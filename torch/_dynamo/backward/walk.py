@@ -23,10 +23,3 @@ def reachable(roots: Sequence[Any]) -> list[Any]:
                 seen.add(successor)
                 nodes.append(successor)
     return nodes
-
-
-def will_run(node: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
-    except RuntimeError:  # for a leaf whose gradient autograd.grad() returns
-        return True

@@ -23,6 +23,7 @@ import torch.distributed as dist
 class Reducer(dist.Reducer):
     # Whether it stands in for the Python reducer, which the user had asked for.
     is_stand_in = False
+    has_mixed_precision = False
 
     def __init__(self, params: list[torch.Tensor], buckets: list[list[int]], *args: Any) -> None:
         super().__init__(params, buckets, *args)
