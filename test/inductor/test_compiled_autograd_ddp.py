@@ -142,7 +142,10 @@ class TestDDP(TwoRanksTestCase):
     )
     @on_two_ranks
     def test_checkpoints(self, wrap):
-        self.assertSameAsEager(lambda c: train(c, DDP(Layers(7, wrap), **BUCKET)))
+        def job(context):
+            return train(context, DDP(Layers(7, wrap), **BUCKET))
+
+        self.assertSameAsEager(job, regional=True)
         self.assertLessEqual(counters["stats"]["unique_graphs"], 5)
 
     @on_two_ranks
@@ -160,9 +163,10 @@ class TestDDP(TwoRanksTestCase):
     @on_two_ranks
     def test_compiled_forward(self):
         def job(context):
-            return train(
-                context, torch.compile(DDP(Layers(), **BUCKET), backend="aot_eager")
-            )
+            # Dynamo splits the forward at the buckets, and wants none under 1 MB.
+            wide = [nn.Linear(4, 2**16), nn.Tanh(), nn.Linear(2**16, 4)]
+            model = DDP(nn.Sequential(*wide, Layers()), bucket_cap_mb=1)
+            return train(context, torch.compile(model, backend="aot_eager"))
 
         self.assertSameAsEager(job)
 

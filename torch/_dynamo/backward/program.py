@@ -31,7 +31,6 @@ from torch.fx import Graph, Node
 
 from ..external_utils import (
     call_accumulate_grad,
-    call_hook,
     defer_accumulate_grad,
     FakeCompiledAutogradEngine,
     finish_accumulate_grad,
@@ -78,12 +77,15 @@ def working_copy(captured: Graph) -> Graph:
         if node.target is operator.getitem and not read_of(node):
             node.meta["call"] = node.args[0].meta["call"]
             node.args[0].append(node)
-    for store in graph.find_nodes(op="call_function", target=finish_accumulate_grad):
-        last = store
-        while last.next.target is call_hook and sees_accumulated_grad(last.next):
-            last = last.next
-        with graph.inserting_after(last):
-            graph.call_function(tell_reducers, (store.args[0],))
+    tell = None
+    for node in computations(graph):
+        if node.target is finish_accumulate_grad:
+            with graph.inserting_after(node):
+                tell = graph.call_function(tell_reducers, (node.args[0],))
+        elif tell is not None and sees_accumulated_grad(node):
+            node.append(tell)
+        elif is_formula(node) or is_python(node):
+            tell = None
     return graph
 
 
