@@ -65,7 +65,9 @@ def run_trainer(model, **options):
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=dataset())
         trainer.train()
-    is_ddp = isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    is_ddp = isinstance(
+        trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel
+    )
     assert is_ddp == dist.is_initialized()
     assert not all(map(torch.equal, before, model.parameters()))
     return list(model.parameters())

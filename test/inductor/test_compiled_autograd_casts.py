@@ -38,7 +38,7 @@ class TestGradientCasts(CompiledAutogradTestCase):
             for dtype in (torch.float64, torch.float32, torch.bfloat16, None):
                 x = leaf(device, 1, 2)
                 x.grad_dtype = dtype
-                x.register_hook(lambda grad: results.append(grad))
+                x.register_hook(results.append)
                 with context:
                     if accumulate:
                         x.sin().sum().backward()

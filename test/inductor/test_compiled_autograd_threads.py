@@ -207,9 +207,9 @@ class TestInterrupt(TestCase):
             places = itertools.count()
 
             def profile(frame, event, arg):
-                if event in ("call", "c_return") and frame.f_code.co_filename in files:
-                    if next(places) == place:
-                        raise KeyboardInterrupt
+                is_ours = frame.f_code.co_filename in files
+                if is_ours and event in ("call", "c_return") and next(places) == place:
+                    raise KeyboardInterrupt
 
             with ca._enable(no_dynamo):
                 loss = torch.ones(3, requires_grad=True).sin().sum()

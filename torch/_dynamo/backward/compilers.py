@@ -26,7 +26,7 @@ class DefaultCompiler:
 
     @classmethod
     def current(cls) -> "DefaultCompiler":
-        kwargs = {"backend": get_default_backend()}
+        kwargs: dict[str, Any] = {"backend": get_default_backend()}
         for name, value in config.compiled_autograd_kwargs_override.items():
             # The user may go on to change `options` in place.
             kwargs[name] = value.copy() if isinstance(value, dict) else value

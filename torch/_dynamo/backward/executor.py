@@ -134,7 +134,7 @@ class _Step:
 class _Recomputation:
     def __init__(self, nodes: Sequence[Any], slots: Slots, frees: list[int]) -> None:
         self._frees = frees
-        self._unpacks = [
+        self._unpacks: list[Any] = [
             (*map(slots.of.get, (*node.args, node)), _feeds_python(node))
             for node in nodes
         ]
@@ -168,7 +168,8 @@ class SegmentCall:
     ) -> None:
         self.segment, self._has_checkpoints = segment, has_checkpoints
         self._values, _, *self._others = (
-            [slots.of.get(node) for node in segment.taken[name]] for name in ARGUMENTS
+            [slots.of[node] for node in segment.taken[name] if name != "sizes"]
+            for name in ARGUMENTS
         )
         # A size that is an argument of the shared graph may be a constant in this one.
         self._sizes = [(slots.of.get(size), size) for size in segment.taken["sizes"]]

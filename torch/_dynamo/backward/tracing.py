@@ -11,7 +11,7 @@ or skip the graph, it raises Failed, and the caller can run the graph uncompiled
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
@@ -70,7 +70,7 @@ def _current_request() -> Request | None:
 
 
 @contextlib.contextmanager
-def as_requested(frame: Any, fullgraph: bool) -> Iterator[None]:
+def as_requested(frame: Any, fullgraph: bool) -> Generator[None]:
     """Goes around the compile of each frame."""
     run, request = dispatch.own_run(), _current_request()
     if run is None or request is None:
@@ -109,7 +109,7 @@ def as_requested(frame: Any, fullgraph: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _whole(request: Request, fullgraph: bool) -> Iterator[None]:
+def _whole(request: Request, fullgraph: bool) -> Generator[None]:
     segment = request.segment
     has_python = segment is not None and segment.has_python
     with contextlib.ExitStack() as stack:

@@ -25,7 +25,9 @@ class Reducer(dist.Reducer):
     is_stand_in = False
     has_mixed_precision = False
 
-    def __init__(self, params: list[torch.Tensor], buckets: list[list[int]], *args: Any) -> None:
+    def __init__(
+        self, params: list[torch.Tensor], buckets: list[list[int]], *args: Any
+    ) -> None:
         super().__init__(params, buckets, *args)
         self.params, self._initial_buckets = params, buckets
         self._hooked = {id(p): (i, p.dtype, p.device) for i, p in enumerate(params)}
@@ -56,7 +58,9 @@ class Reducer(dist.Reducer):
             }
             if self.rebuilt_limits:
                 params = [self.params[index] for index in order]
-                buckets, _ = dist._compute_bucket_assignment_by_size(params, self.rebuilt_limits)
+                buckets, _ = dist._compute_bucket_assignment_by_size(
+                    params, self.rebuilt_limits
+                )
                 ends.update(map(max, buckets))
             self._last_ends = order, {order[i] for i in ends if i >= 0}
         return self._last_ends[1]
