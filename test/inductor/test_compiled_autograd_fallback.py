@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import parametrize, subtest
 from torch.testing._internal.logging_utils import logs_to_string
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -111,6 +112,26 @@ class TestFallback(FallbackTestCase):
             return x.grad
 
         self.assertFallsBack(job, "sparse_coo")
+
+    def test_leaf_that_lacks_an_op(self, device):
+        class Limited(TwoTensor):
+            @classmethod
+            def __torch_dispatch__(cls, func, *args, **kwargs):
+                if func is torch.ops.aten.empty_like.default:
+                    raise NotImplementedError("no empty_like")
+                return TwoTensor.__torch_dispatch__(func, *args, **kwargs)
+
+            @staticmethod
+            def __tensor_unflatten__(inner, meta, size, stride):
+                return Limited(inner["a"], inner["b"])
+
+        def job(context):
+            x = Limited(*(torch.randn(3, device=device) for _ in "ab")).requires_grad_()
+            with context:
+                x.sin().sum().backward()
+            return x.grad.a, x.grad.b
+
+        self.assertFallsBack(job, "AccumulateGrad.*no empty_like")
 
     def test_backend_fails(self, device):
         job, compiler = training(device, torch.exp), torch.compile(backend=broken)
