@@ -116,10 +116,12 @@ class TestFallback(FallbackTestCase):
     def test_leaf_that_lacks_an_op(self, device):
         class Limited(TwoTensor):
             @classmethod
-            def __torch_dispatch__(cls, func, *args, **kwargs):
+            def __torch_dispatch__(cls, func, types, args, kwargs):
                 if func is torch.ops.aten.empty_like.default:
                     raise NotImplementedError("no empty_like")
-                return TwoTensor.__torch_dispatch__(func, *args, **kwargs)
+                if func is torch.ops.aten.detach.default:
+                    return Limited(args[0].a, args[0].b)
+                return TwoTensor.__torch_dispatch__(func, types, args, kwargs)
 
             @staticmethod
             def __tensor_unflatten__(inner, meta, size, stride):
