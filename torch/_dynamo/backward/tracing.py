@@ -183,3 +183,15 @@ def check_grad_access() -> None:
             "has run, so code that reads or writes .grad runs eagerly between segments.",
             hints=[*graph_break_hints.FUNDAMENTAL],
         )
+
+
+def check_data_write(fullgraph: bool) -> None:
+    run = dispatch.own_run()
+    if run and run.in_graph and run.scope.fallback is not None and not fullgraph:
+        unimplemented(
+            gb_type="Assignment to .data in a compiled backward",
+            context="",
+            explanation="It changes which inputs of the graph share a storage, as "
+            "gradients in a flat buffer do, and AOTAutograd cannot follow that.",
+            hints=[*graph_break_hints.SUPPORTABLE],
+        )
