@@ -23,7 +23,7 @@ from . import calls, cuts, ddp_steps, program, reducers, segments
 from .compilers import CompiledVersions, DefaultCompiler
 from .dispatch import Run
 from .executor import Executor, Slots, Stopped
-from .fallback import graph_break_log
+from .fallback import graph_break_log, user_frame
 from .scope import CompilerFn
 from .size_carriers import SizeCarriers
 from .tracing import NotTraced, Request
@@ -80,6 +80,11 @@ class CapturedBackward:
 
         plan = self._plan(run, compiler, frames, hooks, buckets)
         if plan not in self._executors:
+            if frames or self.has_reentrant_checkpoint:
+                graph_break_log.debug(
+                    "The backward at %s recomputes its checkpoints eagerly, between segments",
+                    user_frame()[1],
+                )
             self._executors[plan] = self._make_executor(plan)
         executor = self._executors[plan]
         if executor is None:

@@ -186,8 +186,7 @@ def check_grad_access() -> None:
 
 
 def check_data_write(fullgraph: bool) -> None:
-    run = dispatch.own_run()
-    if run and run.in_graph and run.scope.fallback is not None and not fullgraph:
+    if dispatch.in_graph() and not fullgraph:
         unimplemented(
             gb_type="Assignment to .data in a compiled backward",
             context="",
