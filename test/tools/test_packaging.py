@@ -2,6 +2,7 @@
 
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from sandbox import commit, git, PATCHED, ROOT, run, Sandbox, SITE, STOCK, write
@@ -115,7 +116,7 @@ def test_every_file_belongs_to_a_patch_with_tests():
     }
     assert stored == set(series.contents(patches))
     for patch in patches:
-        tests = [path for path in patch.new_files if path.startswith("test/")]
+        tests = [path for path in patch.new_files if Path(path).match("test_*.py")]
         assert tests and all(path in patch.body for path in tests), patch.name
         assert patch.subject.startswith("["), patch.name
 
