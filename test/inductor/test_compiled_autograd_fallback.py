@@ -236,6 +236,26 @@ class TestFallback(FallbackTestCase):
                 spent.backward()
         self.assertEqual(counters["compiled_autograd"]["fallbacks"], 0)
 
+    @parametrize("fallback", [False, True])
+    def test_compiled_again_after_a_hook_raised(self, device, fallback):
+        def job(context):
+            x, fails = leaf(device, 1, 2), [True]
+
+            def hook(grad):
+                if fails[0]:
+                    raise ValueError("from the hook")
+
+            x.register_hook(hook)
+            with context:
+                with self.assertRaisesRegex(ValueError, "^from the hook"):
+                    x.sin().sum().backward()
+                fails[0] = False
+                x.sin().sum().backward()
+            return x.grad
+
+        self.assertSameAsEager(job, fallback=fallback)
+        self.assertEqual(counters["stats"]["unique_graphs"], 1)
+
     def test_errors_that_always_raise(self, device):
         def context(compiler):
             return torch.compiler.compiled_autograd(compiler, fallback=True)

@@ -16,10 +16,15 @@ import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 
+# A group aborts if a callback on its own thread drops the last reference to it.
+_groups = []
+
+
 def _run(cls, name, rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+    _groups.append(dist.group.WORLD)
     torch._dynamo.reset()
     counters.clear()
     try:

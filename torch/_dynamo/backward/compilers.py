@@ -91,20 +91,24 @@ class CompiledVersions:
         self, compiler_fn: CompilerFn, run: Run, request: Request, *args: Any
     ) -> Any:
         """Calls the graph, uncompiled if need be. Raises NotTraced if a cut could help."""
-        version = self.get(compiler_fn)
+        version, will_raise = self.get(compiler_fn), False
         if not (version.failure and run.may_fall_back):
             request.draws_as_eager = version.draws_as_eager
             run.request = request
             try:
                 return version.fn(*args)
             except Failed as e:
-                version.failure = e.cause
+                version.failure, will_raise = e.cause, e.will_raise
             finally:
                 run.request = None
-        if not run.may_fall_back:
+        if not (run.may_fall_back or will_raise):
             raise NotCompiled(version.failure)
-        run.causes.append(version.failure)
-        return self.graph.forward(*args)
+        # If the error turns out to be the user's, the next call is compiled again.
+        failure, version.failure = version.failure, ""
+        result = self.graph.forward(*args)
+        version.failure = failure
+        run.causes.append(failure)
+        return result
 
     def _compile(self, compiler_fn: CompilerFn) -> Callable[..., Any]:
         compiled = compiler_fn(self.graph)

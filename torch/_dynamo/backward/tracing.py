@@ -60,8 +60,9 @@ class NotTraced(BaseException):
 class Failed(BaseException):
     """Dynamo cannot compile a graph, of which nothing has run."""
 
-    def __init__(self, cause: str) -> None:
-        self.cause = cause
+    def __init__(self, cause: str, will_raise: bool = False) -> None:
+        # `will_raise` says that the user's code raises, which is no fault of the graph.
+        self.cause, self.will_raise = cause, will_raise
 
 
 def _current_request() -> Request | None:
@@ -100,7 +101,8 @@ def as_requested(frame: Any, fullgraph: bool) -> Generator[None]:
             raise
         cause = _place(e) + describe(e)
         if is_first and (not is_skip or fullgraph or _is_graph(code.co_filename)):
-            raise Failed(cause) from None
+            will_raise = getattr(e, "gb_type", "") == "Observed exception"
+            raise Failed(cause, will_raise) from None
         if is_skip:
             raise
         # A part of the graph has run, so Dynamo is to skip this frame and go on.
