@@ -10,7 +10,7 @@ from torch.testing._internal.common_utils import parametrize
 
 
 class TestGradientCasts(CompiledAutogradTestCase):
-    def test_hook_sees_the_grad_dtype(self, device):
+    def test_pin_hook_sees_the_grad_dtype(self, device):
         def job(context):
             x, seen = leaf(device, 1, 2), []
             x.grad_dtype = torch.float64
@@ -21,7 +21,7 @@ class TestGradientCasts(CompiledAutogradTestCase):
 
         self.assertSameAsEager(job)
 
-    def test_terms_are_cast_before_they_are_summed(self, device):
+    def test_pin_terms_are_cast_before_they_are_summed(self, device):
         def job(context):
             x = leaf(device, 1).detach().bfloat16().requires_grad_()
             x.grad_dtype = torch.float32

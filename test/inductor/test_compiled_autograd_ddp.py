@@ -143,7 +143,8 @@ class TestDDP(TwoRanksTestCase):
     @on_two_ranks
     def test_checkpoints(self, wrap):
         def job(context):
-            return train(context, DDP(Layers(7, wrap), **BUCKET))
+            model = nn.Sequential(Layers(7, wrap), nn.Linear(4, 4))
+            return train(context, DDP(model, **BUCKET))
 
         self.assertSameAsEager(job, regional=True)
         self.assertLessEqual(counters["stats"]["unique_graphs"], 5)

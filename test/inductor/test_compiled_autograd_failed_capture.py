@@ -11,17 +11,23 @@ from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 
 
+class Boxed(torch.autograd.Function):
+    boxed_grads_call = True
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grads: grads[0])
+
+
 class TestFailedCapture(CompiledAutogradTestCase):
     def fail_a_capture(self, device):
         """Returns the error, whose traceback keeps the capture alive."""
-        x = leaf(device, 1, 2)
-        loss = (x.sin() * torch.eye(2, device=device).to_sparse()).sum()
+        loss = Boxed.apply(leaf(device, 1, 2)).sum()
         try:
             with torch._dynamo.compiled_autograd._enable(lambda gm: gm):
                 loss.backward()
-        except NotImplementedError as error:
+        except RuntimeError as error:
+            self.assertIn("boxed_grads_call", str(error))
             return error
-        self.fail("a sparse tensor was captured")
+        self.fail("it was captured")
 
     def test_compile_context_ends(self, device):
         error = self.fail_a_capture(device)

@@ -21,7 +21,7 @@ class TestNodeHooks(CompiledAutogradTestCase):
         self.assertSameAsEager(job, fullgraph=True)
 
     @parametrize("register", ["register_prehook", "register_hook"])
-    def test_hook_drops_a_term_of_a_sum(self, device, register):
+    def test_pin_hook_drops_a_term_of_a_sum(self, device, register):
         def job(context):
             x = leaf(device, 1, 2)
             terms = [x.sin(), x.cos(), x.exp()]

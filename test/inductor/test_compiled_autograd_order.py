@@ -20,7 +20,7 @@ class TestEagerOrder(CompiledAutogradTestCase):
 
         self.assertSameAsEager(job, fullgraph=True)
 
-    def test_autograd_grad_of_some_leaves(self, device):
+    def test_pin_autograd_grad_of_some_leaves(self, device):
         def job(context):
             leaves, calls = [leaf(device, i, 2) for i in range(3)], []
             branches = [x.sin() for x in leaves]
@@ -44,7 +44,7 @@ class TestEagerOrder(CompiledAutogradTestCase):
 
         self.assertSameAsEager(job, fullgraph=True)
 
-    def test_hook_updates_a_weight_that_a_compiled_forward_saved(self, device):
+    def test_pin_hook_updates_a_weight_that_a_compiled_forward_saved(self, device):
         def sgd(weight):
             weight.detach().sub_(weight.grad)
 
