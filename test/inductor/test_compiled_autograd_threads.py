@@ -13,9 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch._dynamo import compiled_autograd as ca, config
 from torch._dynamo.test_case import run_tests, TestCase
-from torch.autograd.variable import _switch_lock, _threads_in_backward
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import parametrize
+
+
+# As an attribute of torch.autograd, this name is a function.
+engine = sys.modules["torch.autograd.variable"]
 
 
 TIMEOUT = 60
@@ -31,12 +34,11 @@ def step(device, hook=lambda: None):
     """Runs a backward, checks its gradient, and returns whether it was compiled."""
     x = torch.linspace(0, 1, 3, device=device, requires_grad=True)
     y, compiled = x.sin(), []
-    node = y.grad_fn
 
     @torch.compiler.disable
     def probe(grad):
-        # Only the eager engine runs the real node.
-        compiled.append(torch._C._current_autograd_node() is not node)
+        # Only the eager engine keeps track of its node.
+        compiled.append(torch._C._current_autograd_node() is None)
         hook()
 
     y.register_hook(probe)
@@ -193,7 +195,7 @@ class TestScopes(TestCase):
         with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool:
             warnings.filterwarnings("ignore", ".*eagerly")
             list(pool.map(work, range(8)))
-        self.assertEqual(_threads_in_backward, {})
+        self.assertEqual(engine._threads_in_backward, {})
         self.assertFalse(step(device))
         self.assertTrue(ca._enable(no_dynamo)(step)(device))
 
@@ -201,7 +203,7 @@ class TestScopes(TestCase):
 class TestInterrupt(TestCase):
     def test_at_each_place_that_can_see_a_signal(self):
         """Python looks for signals as a function starts, and after a call to C."""
-        files = ca.dispatch.__file__, sys.modules["torch.autograd.variable"].__file__
+        files = ca.dispatch.__file__, engine.__file__
 
         def interrupted_at(place):
             places = itertools.count()
@@ -227,8 +229,8 @@ class TestInterrupt(TestCase):
         for place in itertools.count():
             if not interrupted_at(place):
                 break
-            self.assertFalse(_switch_lock._is_owned())
-            self.assertEqual(_threads_in_backward, {})
+            self.assertFalse(engine._switch_lock._is_owned())
+            self.assertEqual(engine._threads_in_backward, {})
             self.assertTrue(torch._C._is_multithreading_enabled())
             self.assertFalse(on_thread(step, "cpu"))
             self.assertTrue(compiled_step(step)("cpu"))
@@ -240,12 +242,12 @@ class TestFork(TestCase):
     def test_child_forgets_a_backward_on_another_thread(self):
         def child():
             torch._dynamo.reset()  # which takes the lock
-            self.assertEqual(_threads_in_backward, {})
+            self.assertEqual(engine._threads_in_backward, {})
             self.assertFalse(ca.active_disable_ctx)
 
         # The lock is held as if a third thread were starting a backward.
         with paused(lambda pause: ca._enable(no_dynamo)(step)("cpu", pause)):
-            with _switch_lock:
+            with engine._switch_lock:
                 process = torch.multiprocessing.get_context("fork").Process(
                     target=child
                 )
