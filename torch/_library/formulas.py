@@ -1,0 +1,40 @@
+"""
+Registers the derivative formulas of an op that is not a custom_op.
+
+The two formulas are registered by separate calls, in either order, but an op has one
+autograd kernel. So each call registers a kernel with its formula and the op's other one.
+The dispatcher uses the newest, and goes back to the one before if its Library is destroyed.
+"""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from .autograd import Info, InfoProtocol, make_autograd_impl
+from .custom_ops import _maybe_get_opdef
+from .simple_registry import singleton
+from .utils import parse_namespace, RegistrationHandle
+
+
+def register(op: OpOverload, lib: "torch.library.Library", **fields: Any) -> None:
+    """Gives the op an autograd kernel with these fields of Info, while lib lives."""
+    live = singleton.find(op.name()).formulas
+    previous = next(reversed(live.values()), Info(None, None))
+    info = dataclasses.replace(previous, **fields)
+    kernel = make_autograd_impl(op, info)
+    with warnings.catch_warnings():
+        if live:
+            # The dispatcher's warning that a kernel is overridden.
+            warnings.filterwarnings("ignore", "Warning only once for all operators")
+        lib.impl(parse_namespace(op.name())[1], kernel, "Autograd", with_keyset=True)
+    live[kernel] = info
+    lib._registration_handles.append(RegistrationHandle(lambda: live.pop(kernel)))
+
+
+def find(op: OpOverload) -> InfoProtocol | None:
+    """The formulas of an op whose autograd kernel is from make_autograd_impl."""
+    live = singleton.find(op.name()).formulas
+    return _maybe_get_opdef(op) or next(reversed(live.values()), None)

@@ -1,0 +1,159 @@
+"""Forward-mode AD for custom ops: finding the tangents of a call, and running its jvp."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from .transforms import apply_at_this_level, GradModes
+
+
+@functools.cache
+def _probe() -> Any:
+    # Not at module level, since torch.autograd.function imports this module.
+    class Probe(torch.autograd.function._SingleLevelFunction):
+        @staticmethod
+        def forward(ctx: Any, found: list[Any], *values: Any) -> tuple[()]:
+            ctx.found = found
+            ctx.set_materialize_grads(False)
+            return ()
+
+        @staticmethod
+        def jvp(ctx: Any, *tangents: Any) -> tuple[()]:
+            ctx.found.extend(t for t in tangents if t is not None)
+            return ()
+
+    return Probe
+
+
+def has_tangent(values: Any) -> bool:
+    """Whether a tensor in the pytree is a dual at the current level."""
+    # unpack_dual would dispatch a view op, which modes see and some layouts lack.
+    found: list[torch.Tensor] = []
+    apply_at_this_level(_probe(), found, *pytree.tree_leaves(values))
+    return bool(found)
+
+
+def check_arguments(op: OpOverload, args: Sequence[Any]) -> None:
+    """A Function does not look into a list that holds None, and would drop its tangents."""
+    for info, arg in zip(op._schema.arguments, args):
+        if isinstance(arg, list) and any(t is None for t in arg) and has_tangent(arg):
+            raise NotImplementedError(
+                f"Trying to use forward AD with {op}, but its argument '{info.name}' is "
+                f"a list that holds None, which is not differentiable. Detach its tensors."
+            )
+
+
+def no_formula(op: OpOverload) -> NotImplementedError:
+    return NotImplementedError(
+        f"Trying to use forward AD with {op} but no forward-mode formula was registered. "
+        f"Please use register_jvp to add one, or detach the inputs if the result is "
+        f"meant to be a constant."
+    )
+
+
+def _primal(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._unpack_dual(tensor, 0)[0] if has_tangent(tensor) else tensor
+
+
+def _base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def find_differentiable(ctx: Any, result: Any) -> list[Any]:
+    """The results of a call, with None for each that gets no tangent."""
+    marked = {id(t) for t in ctx.non_differentiable or ()}
+
+    def keep(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            inexact = value.is_floating_point() or value.is_complex()
+            return value if inexact and id(value) not in marked else None
+        if isinstance(value, list) and all(isinstance(t, torch.Tensor) for t in value):
+            return [keep(t) for t in value]
+        return None
+
+    return [keep(r) for r in (result if isinstance(result, tuple) else (result,))]
+
+
+@dataclass
+class JvpCall:
+    """What the forward of one call leaves for its jvp, which follows at once."""
+
+    op: OpOverload
+    formula: Callable[..., Any] | None
+    grad_modes: GradModes | None
+    differentiable: list[Any]
+
+    def __call__(self, ctx: Any, tangents: Sequence[Any]) -> tuple[Any, ...]:
+        if self.formula is None:
+            if any(t is not None for t in pytree.tree_leaves(self.differentiable)):
+                raise no_formula(self.op)
+            return self._match(None)
+
+        # The dispatcher drops trailing arguments that equal their defaults.
+        positional = sum(not arg.kwarg_only for arg in self.op._schema.arguments)
+        tangents = [*tangents, *[None] * (positional - len(tangents))]
+        # See Note [Custom ops under function transforms]
+        modes = self.grad_modes
+        with contextlib.nullcontext() if modes is None else modes.restored():
+            # With forward mode back on, the formula must not be given this level's duals.
+            if modes is not None and ctx.saved_for_forward:
+                saved = ctx.saved_for_forward
+                ctx.saved_for_forward = pytree.tree_map_only(
+                    torch.Tensor, _primal, saved
+                )
+            return self._run(self.formula, ctx, tangents)
+
+    def _run(
+        self, formula: Callable[..., Any], ctx: Any, tangents: list[Any]
+    ) -> tuple[Any, ...]:
+        results = formula(ctx, *tangents)
+        results = self._match(results if isinstance(results, tuple) else (results,))
+        results = pytree.tree_map_only(torch.Tensor, _primal, results)
+        if self.op._schema._is_view_op():
+            return results
+
+        # A later write to a result also writes to its tangent, so none may be shared.
+        taken = {id(_base(t)) for t in pytree.tree_leaves(tangents) if t is not None}
+
+        def own(tangent: torch.Tensor) -> torch.Tensor:
+            if id(_base(tangent)) in taken:
+                return tangent.clone()
+            taken.add(id(_base(tangent)))
+            return tangent
+
+        return pytree.tree_map_only(torch.Tensor, own, results)
+
+    def _match(self, results: Sequence[Any] | None) -> tuple[Any, ...]:
+        """Gives the tangents the structure of the results. None stands for zeros."""
+
+        def match(tangent: Any, wanted: Any) -> Any:
+            if wanted is None:
+                return None
+            if isinstance(wanted, torch.Tensor):
+                if tangent is None:
+                    return torch.zeros_like(wanted)
+                if isinstance(tangent, torch.Tensor):
+                    return tangent
+                expected = "a Tensor or None"
+            elif tangent is None:
+                return [match(None, w) for w in wanted]
+            elif isinstance(tangent, (list, tuple)) and len(tangent) == len(wanted):
+                return [match(t, w) for t, w in zip(tangent, wanted)]
+            else:
+                expected = f"{len(wanted)} tangents, one for each result"
+            is_sequence = isinstance(tangent, (list, tuple))
+            actual = (
+                f"{len(tangent)} tangents" if is_sequence else type(tangent).__name__
+            )
+            raise RuntimeError(
+                f"The forward-mode formula for {self.op} returned {actual}, where it "
+                f"should return {expected}."
+            )
+
+        return tuple(match(results, self.differentiable))
