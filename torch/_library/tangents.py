@@ -57,6 +57,10 @@ def no_formula(op: OpOverload) -> NotImplementedError:
     )
 
 
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def _primal(tensor: torch.Tensor) -> torch.Tensor:
     return torch._unpack_dual(tensor, 0)[0] if has_tangent(tensor) else tensor
 
@@ -71,8 +75,7 @@ def find_differentiable(ctx: Any, result: Any) -> list[Any]:
 
     def keep(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            inexact = value.is_floating_point() or value.is_complex()
-            return value if inexact and id(value) not in marked else None
+            return value if is_inexact(value) and id(value) not in marked else None
         if isinstance(value, list) and all(isinstance(t, torch.Tensor) for t in value):
             return [keep(t) for t in value]
         return None
@@ -88,6 +91,8 @@ class JvpCall:
     formula: Callable[..., Any] | None
     grad_modes: GradModes | None
     differentiable: list[Any]
+    # Whether the op wrote to its first argument, and that had a tangent.
+    overwrites_tangent: bool
 
     def __call__(self, ctx: Any, tangents: Sequence[Any]) -> tuple[Any, ...]:
         if self.formula is None:
@@ -107,7 +112,19 @@ class JvpCall:
                 ctx.saved_for_forward = pytree.tree_map_only(
                     torch.Tensor, _primal, saved
                 )
-            return self._run(self.formula, ctx, tangents)
+            if not self.overwrites_tangent:
+                return self._run(self.formula, ctx, tangents)
+
+            # Views share that tangent, so it has to change in place. The formula gets
+            # a copy, which it may write to, or which a backward may need unchanged.
+            target = tangents[0]
+            copies = pytree.tree_map(lambda t: t.clone() if t is target else t, tangents)
+            (new,) = self._run(self.formula, ctx, copies)
+            if new is None:
+                return (None,)
+            # Function checks the version, which copy_ does not bump on a batched tensor.
+            torch.autograd.graph.increment_version(target)
+            return (target.copy_(new),)
 
     def _run(
         self, formula: Callable[..., Any], ctx: Any, tangents: list[Any]
