@@ -1,6 +1,6 @@
 # Owner(s): ["module: custom-operators"]
 
-"""Generated custom ops in generated backwards, each compared with eager autograd."""
+"""Generated custom ops in generated programs, each compared with eager PyTorch."""
 
 import contextlib
 import itertools
@@ -11,7 +11,9 @@ from hypothesis import example, given, HealthCheck, seed, settings, strategies a
 
 import torch
 import torch.utils._pytree as pytree
+from torch import func
 from torch._dynamo import compiled_autograd
+from torch._dynamo.utils import counters
 from torch._higher_order_ops import map as map_op
 from torch._inductor.test_case import run_tests, TestCase
 from torch._library.effects import EffectType
@@ -202,6 +204,145 @@ def define_model(library, case, log):
     return model
 
 
+WRITABLE_VIEWS = [name for name in VIEWS if name != "detached"]
+
+TRANSFORMS = {
+    "grad": lambda fn: func.grad(lambda x: fn(x).sum()),
+    "vjp": lambda fn: lambda x: func.vjp(fn, x)[1](x.cos())[0],
+    "jvp": lambda fn: lambda x: func.jvp(fn, (x,), (x.cos(),))[1],
+    "vmap": lambda fn: lambda x: func.vmap(fn)(torch.stack([x, x / 2])).mean(0),
+}
+
+
+@dataclass(frozen=True)
+class Program:
+    # Each is the name of an op, and the view of the hidden state that it is given.
+    steps: tuple
+    transforms: tuple = ()
+    nesting: str = "plain"
+    compile_forward: bool = False
+    compile_backward: bool = False
+
+
+@st.composite
+def programs(draw):
+    names = st.sampled_from(["mul_", "sin_", "products"])
+    step = st.tuples(names, st.sampled_from(WRITABLE_VIEWS))
+    transforms = draw(st.lists(st.sampled_from(list(TRANSFORMS)), max_size=3))
+    nestings = ["plain"] if transforms else ["plain", "checkpoint", "reentrant"]
+    return Program(
+        tuple(draw(st.lists(step, min_size=1, max_size=3))),
+        tuple(transforms),
+        draw(st.sampled_from(nestings)),
+        draw(st.booleans()),
+        draw(st.booleans()),
+    )
+
+
+def products(xs, *, scale=1.0):
+    return [xs[0] * xs[1] * scale, xs[1].exp()]
+
+
+PLAIN_OPS = {"mul_": torch.Tensor.mul_, "sin_": torch.Tensor.sin_, "products": products}
+
+
+def define_ops_with_formulas(library):
+    def define(name, schema, kernel, backward, jvp):
+        def setup_context(ctx, inputs, output, keyword_only_inputs=None):
+            ctx.save_for_backward(*pytree.tree_leaves(inputs))
+            ctx.save_for_forward(*pytree.tree_leaves(inputs))
+            ctx.keywords = keyword_only_inputs or {}
+
+        def with_saved(formula):
+            return lambda ctx, *v: formula(*ctx.saved_tensors, *v, **ctx.keywords)
+
+        def opaque(*args, **kwargs):
+            result = kernel(*pytree.tree_map(torch.Tensor.detach, args), **kwargs)
+            return args[0] if is_inplace else result
+
+        def batched(info, dims, *args, **kwargs):
+            def first(t, dim):
+                return t.unsqueeze(0) if dim is None else t.movedim(dim, 0)
+
+            result = op(*pytree.tree_map(first, list(args), list(dims)), **kwargs)
+            return (args[0], dims[0]) if is_inplace else (result, [0, 0])
+
+        is_inplace = name.endswith("_")
+        op = torch.library.custom_op(
+            f"{library.ns}::{name}",
+            opaque,
+            mutates_args=["x"] * is_inplace,
+            schema=schema,
+            tags=[torch.Tag.inplace] * is_inplace,
+        )
+        if not is_inplace:
+            op.register_fake(kernel)
+        op.register_autograd(with_saved(backward), setup_context=setup_context)
+        op.register_jvp(with_saved(jvp))
+        op.register_vmap(batched)
+        return op
+
+    return {
+        "mul_": define(
+            "mul_",
+            "(Tensor(a!) x, Tensor y) -> Tensor(a!)",
+            torch.Tensor.mul_,
+            lambda x, y, grad: (grad * y, grad * x),
+            lambda x, y, dx, dy: dx * y + x * dy,
+        ),
+        "sin_": define(
+            "sin_",
+            "(Tensor(a!) x) -> Tensor(a!)",
+            torch.Tensor.sin_,
+            lambda x, grad: grad * x.cos(),
+            lambda x, dx: dx * x.cos(),
+        ),
+        "products": define(
+            "products",
+            "(Tensor[] xs, *, float scale=1.) -> Tensor[]",
+            products,
+            lambda a, b, g, scale: [
+                g[0] * b * scale,
+                g[0] * a * scale + g[1] * b.exp(),
+            ],
+            lambda a, b, d, scale: [(d[0] * b + a * d[1]) * scale, d[1] * b.exp()],
+        ),
+    }
+
+
+def build_program(program, ops):
+    def layer(x):
+        hidden = x * 2
+        for name, view in program.steps:
+            target, other = VIEWS[view](hidden), VIEWS[view](x.cos())
+            if name == "products":
+                hidden = hidden + sum(ops[name]([target, other], scale=0.5)).mean()
+            else:
+                ops[name](target, *[other] * (name == "mul_"))
+        return hidden.sin()
+
+    fn = NESTINGS[program.nesting](layer)
+    for name in program.transforms:
+        fn = TRANSFORMS[name](fn)
+    return fn
+
+
+def generated(strategy, *examples):
+    def decorate(check):
+        check = given(strategy)(check)
+        for value in examples:
+            check = example(value)(check)
+        options = settings(
+            max_examples=EXAMPLES,
+            database=None,
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+        )
+        return seed(SEED)(options(check))
+
+    return decorate
+
+
 class TestCustomOpProperties(TestCase):
     def run_model(self, device, model, context, log):
         results = []
@@ -243,20 +384,47 @@ class TestCustomOpProperties(TestCase):
 
     def test_equals_eager(self, device):
         whole = (("a", "whole"),)
+        overlapping = (
+            Parameter("Tensor", True, whole),
+            Parameter("Tensor", False, whole),
+        )
 
-        @seed(SEED)
-        @settings(
-            max_examples=EXAMPLES,
-            database=None,
-            deadline=None,
-            suppress_health_check=list(HealthCheck),
-        )
-        @example(
-            Case((Parameter("Tensor", True, whole), Parameter("Tensor", False, whole)))
-        )
-        @given(cases())
+        @generated(cases(), Case(overlapping))
         def check(case):
             self.check(device, case)
+
+        check()
+
+    def check_program(self, device, program):
+        def run(fn, compile_backward):
+            x = torch.linspace(0.1, 1, 12, device=device, dtype=torch.float64)
+            x = x.view(3, 4).requires_grad_()
+            y = fn(x)
+            compiler = torch.compile(backend=BACKEND)
+            with torch.compiler.compiled_autograd(
+                compiler, enabled=compile_backward, fallback=False
+            ):
+                y.square().sum().backward()
+            return y, x.grad
+
+        torch._dynamo.reset()
+        counters.clear()
+        expected = run(build_program(program, PLAIN_OPS), False)
+        with torch.library._scoped_library(next(NAMESPACES), "FRAGMENT") as library:
+            fn = build_program(program, define_ops_with_formulas(library))
+            if program.compile_forward:
+                fn = torch.compile(fn, backend=BACKEND, fullgraph=True)
+            actual = run(fn, program.compile_backward)
+        self.assertEqual(actual, expected)
+        captured = counters["compiled_autograd"]["captures"] > 0
+        self.assertEqual(captured, program.compile_backward)
+
+    def test_formulas_equal_plain_pytorch(self, device):
+        steps = ("mul_", "block"), ("products", "row"), ("sin_", "column")
+
+        @generated(programs(), Program(steps, ("grad", "jvp", "vmap")))
+        def check(program):
+            self.check_program(device, program)
 
         check()
 
