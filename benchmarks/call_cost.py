@@ -58,6 +58,31 @@ def _() -> Iterator[Callable[[], object]]:
     yield lambda: checkpoint(block, x, use_reentrant=False).sum().backward()
 
 
+@torch.library.custom_op("call_cost::double", mutates_args=())
+def double(x: Tensor) -> Tensor:
+    return x * 2
+
+
+@torch.library.custom_op("call_cost::clear_", mutates_args=["x"])
+def clear_(x: Tensor) -> None:
+    x.zero_()
+
+
+double.register_autograd(lambda ctx, grad: grad * 2)
+
+
+def op_call(title: str, op: Callable[[Tensor], object], requires_grad: bool) -> None:
+    @workload(title)
+    def _() -> Iterator[Callable[[], object]]:
+        x = torch.ones(4, requires_grad=requires_grad)
+        yield lambda: op(x)
+
+
+op_call("Eager custom op", double, False)
+op_call("  on a tensor that requires grad", double, True)
+op_call("  that mutates", clear_, False)
+
+
 @workload("Compiled backward")
 def _() -> Iterator[Callable[[], object]]:
     with compiled_autograd._enable(torch.compile(backend="aot_eager"), dynamic=False):

@@ -56,6 +56,25 @@ def op_with_state(backward: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]
     return op
 
 
+@torch.library.custom_op("faults::cube", mutates_args=[])
+def cube(x: Tensor) -> Tensor:
+    return x**3
+
+
+def cube_derivative(ctx: Any, vector: Tensor) -> Tensor:
+    return 3 * vector * ctx.saved_tensors[0] ** 2
+
+
+def save_input(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs)
+    ctx.save_for_forward(*inputs)
+
+
+cube.register_autograd(cube_derivative, setup_context=save_input)
+if hasattr(cube, "register_jvp"):  # Stock torch has no way to give this formula.
+    cube.register_jvp(cube_derivative)
+
+
 class Difference(torch.nn.Module):
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         return a - b
@@ -118,6 +137,12 @@ def _() -> Pair:
     return actual, expected
 
 
+@fault("jvp of a custom op: a zero tangent")
+def _() -> Pair:
+    x = torch.ones(2)
+    return torch.func.jvp(cube, (x,), (x,)), torch.func.jvp(lambda t: t**3, (x,), (x,))
+
+
 @fault("Re-export with keywords reordered")
 def _() -> Pair:
     a, b = torch.ones(2), torch.zeros(2)
@@ -159,6 +184,24 @@ def _() -> Pair:
 
     op = op_with_state(releasing)
     return both(lambda: gradient(op, 2))
+
+
+@fault("torch.func.grad of a custom op")
+def _() -> Pair:
+    x = torch.tensor(2.0)
+    return torch.func.grad(cube)(x), 3 * x**2
+
+
+@fault("Formula for an in-place custom op")
+def _() -> Pair:
+    @torch.library.custom_op(
+        "faults::cube_", mutates_args=["x"], tags=torch.Tag.inplace
+    )
+    def cube_(x: Tensor) -> Tensor:
+        return x.pow_(3)
+
+    cube_.register_autograd(cube_derivative, setup_context=save_input)
+    return gradient(lambda x: cube_(x + 1), 2), gradient(lambda x: (x + 1).pow_(3), 2)
 
 
 @fault("Checkpoint under fullgraph=True")
