@@ -5,6 +5,7 @@ from sandbox import commit, SITE, write
 
 from checks import bite, outcomes, upstream
 from torch_patches.errors import Refusal
+from torch_patches.series import Patch
 
 
 def test_outcomes_survive_a_test_that_kills_its_process(tmp_path):
@@ -68,6 +69,16 @@ def test_bite_verdict(name, before, after, problem):
         {"f::T::test_a": "passed", f"f::T::{name}": after},
     )
     assert [problem in text for text in problems] == [True] * (problem is not None)
+
+
+def test_patch_of_tests_alone_must_fail_on_stock():
+    def patch(edits, *new_files):
+        return Patch("name", "Subject", "", (), edits, dict.fromkeys(new_files, b""))
+
+    tests = "test/dynamo/test_it.py"
+    patches = [patch("diff"), patch("diff", tests), patch("", "torch/new.py", tests)]
+    patches.append(patch("", tests))
+    assert [len(bite.baseline(patches, i)) for i in range(4)] == [0, 1, 2, 0]
 
 
 def test_pins_alone_do_not_bite():

@@ -1,6 +1,7 @@
 """Shows, for each patch, that its tests fail on the series before it and pass with it.
 
-A test whose name starts with `test_pin_` pins what torch does without the patch.
+A test whose name starts with `test_pin_` pins what torch does without the patch. A patch
+that adds only tests is compared with stock torch.
 """
 
 import argparse
@@ -50,6 +51,13 @@ def run_tests(
     return outcomes
 
 
+def baseline(patches: Sequence[Patch], index: int) -> Sequence[Patch]:
+    """The patches on which the tests of this one must fail."""
+    patch = patches[index]
+    only_tests = all(path.startswith("test/") for path in patch.new_files)
+    return () if only_tests and not patch.edits else patches[:index]
+
+
 def judge(before: Outcomes, after: Outcomes) -> tuple[int, int, list[str]]:
     """The number of tests that bite, the number of pins, and what is wrong."""
     biting, pins, problems = 0, 0, []
@@ -83,7 +91,8 @@ def main() -> int:
     with ThreadPoolExecutor(args.jobs) as pool:
         runs = {
             patch.name: [
-                pool.submit(run_tests, patch, patches[:n], stock) for n in (i, i + 1)
+                pool.submit(run_tests, patch, applied, stock)
+                for applied in (baseline(patches, i), patches[: i + 1])
             ]
             for i, patch in enumerate(patches)
             if patch.name in args.patches or not args.patches
