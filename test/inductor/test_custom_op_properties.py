@@ -319,7 +319,8 @@ def build_program(program, ops):
                 hidden = hidden + sum(ops[name]([target, other], scale=0.5)).mean()
             else:
                 ops[name](target, *[other] * (name == "mul_"))
-        return hidden.sin()
+        # The products make Inductor allocate, and reuse, buffers after the last write.
+        return hidden.sin() @ (hidden.t() @ hidden).cos() / 4
 
     fn = NESTINGS[program.nesting](layer)
     for name in program.transforms:

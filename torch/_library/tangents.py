@@ -118,7 +118,9 @@ class JvpCall:
             # Views share that tangent, so it has to change in place. The formula gets
             # a copy, which it may write to, or which a backward may need unchanged.
             target = tangents[0]
-            copies = pytree.tree_map(lambda t: t.clone() if t is target else t, tangents)
+            copies = pytree.tree_map(
+                lambda t: t.clone() if t is target else t, tangents
+            )
             (new,) = self._run(self.formula, ctx, copies)
             if new is None:
                 return (None,)

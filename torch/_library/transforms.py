@@ -14,7 +14,7 @@ otherwise record nothing. So they are put back.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ class GradModes(NamedTuple):
         return GradModes(torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
 
     @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self) -> Generator[None]:
         with (
             torch.set_grad_enabled(self.backward),
             torch.autograd.forward_ad._set_fwd_grad_enabled(self.forward),
