@@ -237,6 +237,14 @@ class TestJvp(FormulaTestCase):
         with self.assertRaisesRegex(NotImplementedError, "out= function"):
             pushforward(lambda x: out(x, out=torch.empty_like(x)))(x)
 
+    def test_transform_inside_the_formula_is_explained(self, device):
+        op, x = self.define_cube(), sample(device)
+        self.register_jvp(op, lambda ctx, t: jvp(cube, ctx.saved_tensors, (t,))[1])
+        with self.assertRaises(RuntimeError) as raised:
+            pushforward(op)(x)
+        self.assertRegex(raised.exception.__notes__[0], "cube.*cannot call a transform")
+        self.assertEqual(pushforward(torch.sin)(x), x.cos() ** 2)
+
     def test_wrong_number_of_tangents(self, device):
         op = self.define("op(Tensor x) -> (Tensor, Tensor)", lambda x: (x * 2, x * 3))
         self.register_jvp(op, lambda ctx, t: t * 2)

@@ -131,7 +131,16 @@ class JvpCall:
     def _run(
         self, formula: Callable[..., Any], ctx: Any, tangents: list[Any]
     ) -> tuple[Any, ...]:
-        results = formula(ctx, *tangents)
+        try:
+            results = formula(ctx, *tangents)
+        except RuntimeError as e:
+            # What functorch raises when it is entered again does not name the cause.
+            if self.grad_modes is not None:
+                e.add_note(
+                    f"Raised by the jvp of {self.op}. Under torch.func it runs inside the "
+                    f"dispatcher, where it cannot call a transform or an autograd.Function."
+                )
+            raise
         results = self._match(results if isinstance(results, tuple) else (results,))
         results = pytree.tree_map_only(torch.Tensor, _primal, results)
         if self.op._schema._is_view_op():
