@@ -1,0 +1,29 @@
+"""
+Gives memory to the inputs of a graph that are ZeroTensors.
+
+A ZeroTensor has no storage, so a kernel that read one would follow a null pointer.
+Forward-mode AD makes them for the tangents that are missing, and autograd saves them.
+Dynamo guards on dispatch keys, so a graph that was compiled without one never gets one.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+
+
+def is_zero_tensor(value: object) -> bool:
+    return type(value) is torch.Tensor and value._is_zerotensor()
+
+
+def _allocate(t: torch.Tensor) -> torch.Tensor:
+    real = torch.empty_strided(t.size(), t.stride(), dtype=t.dtype, device=t.device)
+    return real.copy_(t)
+
+
+def with_allocated_zeros(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any) -> Any:
+        return compiled(*pytree.tree_map_only(is_zero_tensor, _allocate, args))
+
+    return wrapper
