@@ -6,18 +6,33 @@ constants into buffers. It pickles only its code, and traces that again on loadi
 drops the calling convention and the metadata that a second export needs.
 """
 
+import contextlib
 import copy
 import dataclasses
+import functools
 import operator
+import pickle
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule
+from torch.fx.graph import _PyTreeCodeGen
+from torch.fx.graph_module import _without_method_overrides
 from torch.fx.node import map_aggregate
 
 
 # The rest holds fake tensors, or whatever a pass has left there.
 _PICKLED_META = ("custom", "nn_module_stack", "stack_trace", "torch_fn", "training")
+
+
+class UnliftedCodeGen(_PyTreeCodeGen):
+    """
+    That of an exported module's graph. It stays with the graph when a pass, such as
+    quantization, moves that to a plain GraphModule.
+    """
+
+    def _reduce_module(self, module: GraphModule) -> tuple[Any, ...]:
+        return reduce(module)
 
 
 def restore(module: GraphModule, state: dict[str, Any]) -> None:
@@ -39,16 +54,48 @@ def shallow_copy(module: GraphModule) -> GraphModule:
 
 
 def reduce(module: GraphModule) -> tuple[Any, ...]:
+    from ._unlift import _keep_mode  # which imports this module
+
     cls = next(c for c in type(module).__mro__ if "<locals>" not in c.__qualname__)
-    state = dict(vars(module))
+    state = _without_method_overrides(module)
+    # An override cannot be saved, and merely setting the flag would be silently wrong.
+    for name, args in (("train", ()), ("eval", (False,))):
+        if name in vars(module):
+            state.setdefault(name, functools.partial(_keep_mode, module, *args))
     state["_graph"] = _Reduced(_reduce_graph(module.graph))
-    state["_modules"] = {
+    state["_modules"] = _picklable_children(module)
+    state["meta"] = picklable_meta(module.meta)
+    state["shape_env"] = None
+    return _allocate, (cls,), state, None, None, restore
+
+
+def unflattened_state(module: torch.nn.Module) -> dict[str, Any]:
+    """What to pickle of an unflattened module, or of one of its submodules."""
+    state = torch.nn.Module.__getstate__(module)
+    state["_modules"] = _picklable_children(module)
+    if "graph" in state:
+        state["graph"] = _Reduced(_reduce_graph(state["graph"]))
+    if "graph_module" in state:
+        state["graph_module"] = None  # finalize() makes it again.
+    return state
+
+
+def picklable_meta(meta: dict[str, Any]) -> dict[str, Any]:
+    """The entries of a module's metadata that can be pickled."""
+    result = {}
+    for key, value in meta.items():
+        if key != "unflattened_module":  # unflatten() leaves this in its program.
+            with contextlib.suppress(Exception):
+                pickle.dumps(value)
+                result[key] = value
+    return result
+
+
+def _picklable_children(module: torch.nn.Module) -> dict[str, Any]:
+    return {
         name: _Reduced(reduce(child)) if isinstance(child, GraphModule) else child
         for name, child in module._modules.items()
     }
-    state["meta"] = _picklable(module.meta)
-    state["shape_env"] = None
-    return _allocate, (cls,), state, None, None, restore
 
 
 class _Reduced:
