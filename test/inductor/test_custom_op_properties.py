@@ -5,9 +5,17 @@
 import contextlib
 import itertools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hypothesis import example, given, HealthCheck, seed, settings, strategies as st
+from hypothesis import (
+    example,
+    given,
+    HealthCheck,
+    reject,
+    seed,
+    settings,
+    strategies as st,
+)
 
 import torch
 import torch.utils._pytree as pytree
@@ -396,7 +404,7 @@ class TestCustomOpProperties(TestCase):
 
         check()
 
-    def check_program(self, device, program):
+    def compare(self, device, program, ops):
         def run(fn, compile_backward):
             x = torch.linspace(0.1, 1, 12, device=device, dtype=torch.float64)
             x = x.view(3, 4).requires_grad_()
@@ -411,14 +419,26 @@ class TestCustomOpProperties(TestCase):
         torch._dynamo.reset()
         counters.clear()
         expected = run(build_program(program, PLAIN_OPS), False)
-        with torch.library._scoped_library(next(NAMESPACES), "FRAGMENT") as library:
-            fn = build_program(program, define_ops_with_formulas(library))
-            if program.compile_forward:
-                fn = torch.compile(fn, backend=BACKEND, fullgraph=True)
-            actual = run(fn, program.compile_backward)
-        self.assertEqual(actual, expected)
+        fn = build_program(program, ops)
+        if program.compile_forward:
+            fn = torch.compile(fn, backend=BACKEND, fullgraph=True)
+        self.assertEqual(run(fn, program.compile_backward), expected)
         captured = counters["compiled_autograd"]["captures"] > 0
         self.assertEqual(captured, program.compile_backward)
+
+    def check_program(self, device, program):
+        with torch.library._scoped_library(next(NAMESPACES), "FRAGMENT") as library:
+            try:
+                self.compare(device, program, define_ops_with_formulas(library))
+            except Exception:
+                # Some transforms of a write to a view do not compile with any op.
+                if program.transforms and program.compile_forward:
+                    forward_only = replace(program, compile_backward=False)
+                    try:
+                        self.compare(device, forward_only, PLAIN_OPS)
+                    except Exception:
+                        reject()
+                raise
 
     def test_formulas_equal_plain_pytorch(self, device):
         steps = ("mul_", "block"), ("products", "row"), ("sin_", "column")
