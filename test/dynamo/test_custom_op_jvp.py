@@ -184,11 +184,15 @@ class TestJvp(FormulaTestCase):
         self.assertEqual(pushforward(lambda x: op(x) + x)(x), x.cos())
 
     @parametrize("name", ["jvp", "dual"])
-    @parametrize("has_formula", [False, True])
-    def test_op_that_returns_a_view(self, device, name, has_formula):
+    def test_pin_view_needs_no_formula(self, device, name):
         op = self.define("op(Tensor(a) x) -> Tensor(a)", lambda x: x.t())
-        if has_formula:
-            self.register_jvp(op, lambda ctx, t: t.t())
+        transform, x = TRANSFORMS[name], sample(device)
+        self.assertEqual(transform(op)(x), transform(torch.t)(x))
+
+    @parametrize("name", ["jvp", "dual"])
+    def test_view_with_a_formula(self, device, name):
+        op = self.define("op(Tensor(a) x) -> Tensor(a)", lambda x: x.t())
+        self.register_jvp(op, lambda ctx, t: t.t())
         transform, x = TRANSFORMS[name], sample(device)
         self.assertEqual(transform(op)(x), transform(torch.t)(x))
 
@@ -204,7 +208,7 @@ class TestJvp(FormulaTestCase):
             torch.compile(fn, backend="aot_eager", fullgraph=True)(sample(device))
 
     @parametrize("name", ["jvp", "dual"])
-    def test_no_formula_needed_where_no_tangent_passes(self, device, name):
+    def test_pin_no_formula_needed_where_no_tangent_passes(self, device, name):
         constant, log = self.define_cube(), []
         index = self.define("index(Tensor x) -> Tensor[]", lambda x: [x.argmax()])
         record = self.define("record(Tensor x) -> ()", lambda x: log.append(x.shape))

@@ -53,8 +53,10 @@ class TestResults(TestCase):
         x = torch.arange(4.0, device=device)
         self.assertEqual(torch.compile(fn, backend=backend, fullgraph=True)(x), fn(x))
 
-    @parametrize("fn", PROGRAMS, name_fn=lambda fn: fn.__name__)
-    def test_exported_and_decomposed(self, device, fn):
+    def test_exported_and_decomposed(self, device):
+        def fn(x):
+            return [program(x) for program in PROGRAMS]
+
         class Model(torch.nn.Module):
             def forward(self, x):
                 return fn(x)
