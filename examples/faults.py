@@ -4,6 +4,7 @@ Each returns what it got and what eager gives, the silently wrong ones first.
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -139,6 +140,8 @@ def _() -> Pair:
 
 @fault("jvp of a custom op: a zero tangent")
 def _() -> Pair:
+    # Forward mode loads decompositions that torch itself scripts.
+    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
     x = torch.ones(2)
     return torch.func.jvp(cube, (x,), (x,)), torch.func.jvp(lambda t: t**3, (x,), (x,))
 
