@@ -94,15 +94,12 @@ class JvpCall:
     # Whether the op wrote to its first argument, and that had a tangent.
     overwrites_tangent: bool
 
-    def __call__(self, ctx: Any, tangents: Sequence[Any]) -> tuple[Any, ...]:
+    def __call__(self, ctx: Any, tangents: list[Any]) -> tuple[Any, ...]:
         if self.formula is None:
             if any(t is not None for t in pytree.tree_leaves(self.differentiable)):
                 raise no_formula(self.op)
             return self._match(None)
 
-        # The dispatcher drops trailing arguments that equal their defaults.
-        positional = sum(not arg.kwarg_only for arg in self.op._schema.arguments)
-        tangents = [*tangents, *[None] * (positional - len(tangents))]
         # See Note [Custom ops under function transforms]
         modes = self.grad_modes
         with contextlib.nullcontext() if modes is None else modes.restored():
