@@ -34,7 +34,7 @@ format: setup
 	$(BIN)/ruff check --quiet --fix-only --config pyproject.toml $(FORMATTED)
 	$(BIN)/ruff format --quiet --config pyproject.toml $(FORMATTED)
 
-# ARGS go to the last one, as in ARGS="--device cuda".
+# ARGS go to training_speed.py and STEP_ARGS to step_speed.py, as in ARGS="--device cuda".
 bench: setup
 	$(BIN)/python benchmarks/overlay_cost.py
 	$(BIN)/python benchmarks/call_cost.py
@@ -45,6 +45,8 @@ bench: setup
 	$(BIN)/python benchmarks/op_call.py
 	$(BIN)/python benchmarks/backward_profile.py
 	$(BIN)/python benchmarks/training_speed.py $(ARGS)
+	$(BIN)/python benchmarks/step_speed.py --json build/step_speed.json $(STEP_ARGS)
+	$(BIN)/python benchmarks/training_chart.py build/step_speed.json
 
 # FILES and PATCHES choose what to check. PYTORCH names a checkout to take tests from.
 test-upstream: setup

@@ -6,20 +6,24 @@ A stock and a patched process take turns, and each compares with its own eager b
 import argparse
 import contextlib
 import itertools
-import logging
-import multiprocessing
-import os
-import signal
 import statistics
-import tempfile
-import time
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from training_chart import draw
+from measuring import (
+    clock,
+    cpu_seconds,
+    OutOfTime,
+    parse_args,
+    RUNS,
+    same_gradients,
+    start_process as start_process,
+    time_limit,
+    worker,
+)
+from training_chart import draw_backwards
 from training_workloads import DYNAMIC, WORKLOADS
 
 import torch
@@ -29,8 +33,7 @@ from torch._dynamo.utils import counters
 
 # Each way to compile, and the value of TORCH_PATCHES in its process
 VARIANTS = {"torch.compile": "off", "Stock": "off", "Series": "on"}
-RUNS, TURNS = 5, 20
-CHART = Path(__file__).parents[1] / "docs/training.svg"
+TURNS = 20
 
 
 class Trial:
@@ -48,10 +51,7 @@ class Trial:
             self.forward = torch.compile(self.model, dynamic=self.dynamic)
 
     def clock(self) -> float:
-        if self.device.type == "cpu":
-            return time.process_time()
-        torch.accelerator.synchronize()
-        return time.perf_counter()
+        return clock(self.device)
 
     def step(self) -> float:
         """Runs a forward and a backward, and gives the seconds of the backward."""
@@ -95,28 +95,6 @@ class Result:
 _trials: dict[str, tuple[Trial, Trial]] = {}
 
 
-class OutOfTime(BaseException):
-    """No Exception, which Dynamo might take for a reason to run a frame eagerly."""
-
-
-def out_of_time(*_: object) -> None:
-    raise OutOfTime
-
-
-def start_process() -> None:
-    """Pays for the imports and for Inductor's look at the machine."""
-    signal.signal(signal.SIGALRM, out_of_time)
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-    torch.compile(torch.cos)(torch.ones(64))
-
-
-def cpu_seconds() -> float:
-    """Those of the C++ compiler too."""
-    return sum(os.times()[:4])
-
-
 def forget() -> None:
     _trials.clear()
     torch._dynamo.reset()
@@ -132,19 +110,14 @@ def prepare(
     eager.step()
     counters.clear()
     start = cpu_seconds()
-    signal.alarm(args.compile_limit)
     try:
-        trial.step()
+        with time_limit(args.compile_limit):
+            trial.step()
     except OutOfTime:
         return None
-    finally:
-        signal.alarm(0)
     seconds, graphs = cpu_seconds() - start, counters["stats"]["unique_graphs"]
     # A compiled forward draws other random numbers.
-    right = trial.compiler is None or all(
-        torch.allclose(a.grad, b.grad, rtol=1e-3, atol=1e-4)  # type: ignore[arg-type]
-        for a, b in zip(trial.model.parameters(), eager.model.parameters())
-    )
+    right = trial.compiler is None or same_gradients(trial.model, eager.model)
     trial.step()
     return Result(seconds, graphs, trial.peak_bytes() / eager.peak_bytes(), right)
 
@@ -182,40 +155,15 @@ def figures(r: Result) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
     parser.add_argument(
         "--scales", type=int, nargs="+", default=[1, 10], help="multiples of each depth"
     )
-    parser.add_argument(
-        "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)
-    )
-    parser.add_argument(
-        "--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS)
-    )
-    parser.add_argument(
-        "--compile-limit",
-        type=int,
-        default=600,
-        help="seconds for each; 0 for no limit",
-    )
-    parser.add_argument(
-        "--chart", type=Path, default=CHART, help="where to draw the first scale"
-    )
-    args = parser.parse_args()
-    if args.device != "cpu" and not torch.get_device_module(args.device).is_available():
-        parser.error(f"torch sees no {args.device} device")
+    parser.add_argument("--chart", type=Path, help="where to draw the first scale")
+    args = parse_args(parser, WORKLOADS, VARIANTS, compile_limit=600)
 
     with contextlib.ExitStack() as stack:
-        by_state: dict[str, ProcessPoolExecutor] = {}
-        for state in dict.fromkeys(VARIANTS[variant] for variant in args.variants):
-            os.environ["TORCH_PATCHES"] = state
-            os.environ["KINETO_LOG_LEVEL"] = "6"  # silent
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = stack.enter_context(
-                tempfile.TemporaryDirectory()
-            )
-            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            by_state[state] = stack.enter_context(pool)
-            pool.submit(start_process).result()
+        states = {VARIANTS[variant] for variant in args.variants}
+        by_state = {state: stack.enter_context(worker(state)) for state in states}
         pools = {variant: by_state[VARIANTS[variant]] for variant in args.variants}
 
         print(
@@ -235,7 +183,8 @@ def main() -> None:
                     v: r.time if r.right else "wrong gradients"
                     for v, r in results.items()
                 }
-    draw(times, args.chart)
+    if args.chart:
+        draw_backwards(times, args.chart)
 
 
 if __name__ == "__main__":
