@@ -11,6 +11,7 @@ A backward takes this path:
     reentrant         waits for the engine to return, if it has a reentrant checkpoint
     graph_task        runs it inside an eager backward, if C++ code needs one
     dtypes            adds the casts that this call needs
+    sizes             which dynamic sizes are equal, so that each is passed once
     captured          decides whether it runs as one graph, or is cut
     cuts, repeats     where to cut it
     program           the segments and steps that the cuts leave

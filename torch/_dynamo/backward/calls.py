@@ -22,14 +22,11 @@ from ..external_utils import (
     call_hook,
     finish_accumulate_grad,
     materialize_grad,
-    unwrap_maybe_dynamic_int,
 )
 
 
 def read_of(node: Any) -> tuple[str, int] | None:
     """The argument of the graph and the index into it, if that is all that a node is."""
-    if node.target is unwrap_maybe_dynamic_int:
-        node = node.args[0]
     if node.target is operator.getitem and node.args[0].op == "placeholder":
         return node.args[0].target, node.args[1]
     return None
@@ -119,12 +116,16 @@ def map_operands(
     constant until it changes, and as a node from then on. `on_size` gets both, and also
     the formula's other ints, which look the same.
     """
+
+    def on_node(arg: Node) -> Any:
+        return on_size(arg) if argument_of(arg) == "sizes" else on_value(arg)
+
     if not (_is_bound_op(node) or node.target is materialize_grad):
-        return map_arg((node.args, node.kwargs), on_value)
+        return map_arg((node.args, node.kwargs), on_node)
 
     def visit(arg: Any, in_record: bool = False) -> Any:
         if isinstance(arg, Node):
-            return on_size(arg) if argument_of(arg) == "sizes" else on_value(arg)
+            return on_node(arg)
         if isinstance(arg, list):
             return [visit(item) for item in arg]
         if isinstance(arg, tuple):  # such as a dtype, a layout and a list of sizes

@@ -20,12 +20,12 @@ from torch.utils.checkpoint import _Holder, CheckpointFunction
 from ..external_utils import call_accumulate_grad, call_hook
 from ..utils import get_optimize_ddp_mode
 from . import calls, cuts, ddp_steps, program, reducers, segments
-from .compilers import CompiledVersions, DefaultCompiler
+from .compilers import CompiledVersions, CompilerChoice, DefaultCompiler
 from .dispatch import Run
 from .executor import Executor, Slots, Stopped
 from .fallback import graph_break_log, user_frame
 from .scope import CompilerFn
-from .size_carriers import SizeCarriers
+from .sizes import DynamicSizes, Pattern, with_pattern
 from .tracing import NotTraced, Request
 
 
@@ -49,9 +49,12 @@ class _Plan(NamedTuple):
 
 
 class CapturedBackward:
-    def __init__(self, gm: GraphModule, size_carriers: SizeCarriers) -> None:
-        self._gm, self._size_carriers = gm, size_carriers
-        self._versions = CompiledVersions(gm)
+    def __init__(self, gm: GraphModule, sizes: DynamicSizes) -> None:
+        self._gm, self._sizes = gm, sizes
+        # The pattern of sizes that the whole graph and the executors are built for.
+        self._pattern = sizes.pattern
+        self._whole: CompiledVersions | None = None
+        self._compilers = CompilerChoice()
         nodes = gm.graph.nodes
         self.has_reentrant_checkpoint = any(map(_is_reentrant_checkpoint, nodes))
         self._has_unpack_hooks = any(map(calls.is_unpack, nodes))
@@ -65,14 +68,23 @@ class CapturedBackward:
 
     def compile_if_whole(self, run: Run) -> None:
         """A compiler that raises now leaves the autograd graph as it was."""
-        compiler = self._versions.compiler_for(run.scope)
+        compiler = self._compilers.choose(run.scope)
         may_be_cut = self._has_unpack_hooks or reducers.any_exist()
         if not may_be_cut and not self._may_be_cut(run, compiler, ()):
-            self._versions.get(compiler)
+            self._versions().get(compiler)
 
     def __call__(self, run: Run, *args: Any) -> Any:
+        inputs, all_sizes, scalars, hooks, packed = args
+        sizes = self._sizes.distinct(all_sizes)
+        if self._pattern is not self._sizes.pattern:
+            self._pattern, self._whole = self._sizes.pattern, None
+            self._executors.clear()
+        return self._call(run, inputs, sizes, scalars, hooks, packed)
+
+    def _call(self, run: Run, *args: Any) -> Any:
         inputs, sizes, scalars, hooks, packed = args
-        compiler = self._versions.compiler_for(run.scope)
+        pattern = self._pattern  # which a nested backward may replace
+        compiler = self._compilers.choose(run.scope)
         frames = _frames(packed) if packed else ()
         buckets = self._prepare_reducers(run, inputs) if run.waiting else None
         if buckets is None and not self._may_be_cut(run, compiler, frames):
@@ -97,22 +109,21 @@ class CapturedBackward:
                 nodes = self._graph.nodes
                 culprit = next((n for n in nodes if n.name == e.node_name), None)
                 self._whole_may_refuse = self._blame(plan, e, culprit, nodes, hooks)
-            return self(run, *args)
+            return self._call(run, *args)
 
-        sizes = [sizes[index] for index in self._size_carriers.used]
-        values = self._graph.slots.take((inputs, sizes, scalars, hooks, packed))
+        values = self._graph.slots.take(inputs)
         done: set[Node] = set()
         while True:
             try:
-                return executor(values, run, compiler)
+                return executor(values, sizes, scalars, hooks, packed, run, compiler)
             except Stopped as e:
                 segment = e.call.segment
                 culprit = segment.node_named(e.cause.node_name)
                 if not self._blame(plan, e.cause, culprit, segment.part.nodes, hooks):
-                    e.call.give_up(values)
+                    e.call.give_up(e.taken)
                 done |= e.done
             plan = self._plan(run, compiler, frames, hooks, buckets)
-            executor = self._graph.executor(plan, done)
+            executor = self._graph.executor(plan, pattern, done)
 
     def _prepare_reducers(self, run: Run, inputs: Any) -> tuple[int, ...]:
         leaves = [inputs[index] for index in self._leaves]
@@ -127,10 +138,13 @@ class CapturedBackward:
     def _call_whole(
         self, run: Run, compiler: CompilerFn, may_refuse: bool, *args: Any
     ) -> Any:
-        inputs, sizes, *rest = args
-        request = Request(inputs, may_refuse=may_refuse)
-        sizes = self._size_carriers.wrap(sizes)
-        return self._versions.call(compiler, run, request, inputs, sizes, *rest)
+        request = Request(args[0], None, args[1], may_refuse)
+        return self._versions().call(compiler, run, request, *args)
+
+    def _versions(self) -> CompiledVersions:
+        if self._whole is None:
+            self._whole = CompiledVersions(with_pattern(self._gm, self._pattern))
+        return self._whole
 
     def _may_be_cut(self, run: Run, compiler: CompilerFn, frames: Any) -> bool:
         # With create_graph=True, autograd has to record the backward as one.
@@ -160,7 +174,7 @@ class CapturedBackward:
     def _make_executor(self, plan: _Plan) -> Executor | None:
         has_steps = plan.has_checkpoints or plan.steps or plan.buckets is not None
         if has_steps or self._graph.cuts(plan):
-            return self._graph.executor(plan, set())
+            return self._graph.executor(plan, self._pattern, set())
         return None
 
     def _blame(
@@ -236,7 +250,7 @@ class _CuttableGraph:
                 self._cuts_of[key].update(found)
         return self._cuts_of[key]
 
-    def executor(self, plan: _Plan, done: set[Node]) -> Executor:
+    def executor(self, plan: _Plan, pattern: Pattern, done: set[Node]) -> Executor:
         nodes = self.nodes if plan.buckets is None else self._with_reducers
         nodes = [node for node in nodes if node not in done]
         steps = plan.steps.union(filter(_is_always_a_step, nodes))
@@ -247,7 +261,12 @@ class _CuttableGraph:
             nodes, steps, checkpoints, places, ends or set(self._tells)
         )
         return Executor(
-            self._captured, self.slots, parts, self._forms, plan.has_checkpoints
+            self._captured,
+            self.slots,
+            parts,
+            self._forms,
+            pattern,
+            plan.has_checkpoints,
         )
 
     def _cuts_after(self, ends: set[Node], plan: _Plan) -> set[Node]:

@@ -40,6 +40,27 @@ def default_compiler(gm: GraphModule) -> Callable[..., Any]:
     return DefaultCompiler.current()(gm)
 
 
+class CompilerChoice:
+    """Gives the compiler for each call of one captured backward."""
+
+    def __init__(self) -> None:
+        self._first: CompilerFn | None = None
+
+    def choose(self, scope: Scope) -> CompilerFn:
+        compiler_fn = scope.compiler_fn
+        if compiler_fn is None:
+            raise AssertionError("compiled autograd is off in this scope")
+        if compiler_fn is default_compiler:
+            return DefaultCompiler.current()
+        # _enable() and the config make a new compiler on each call, so these share the
+        # first one.
+        if scope.owner is None:
+            if self._first is None:
+                self._first = compiler_fn
+            return self._first
+        return compiler_fn
+
+
 @dataclasses.dataclass(slots=True)
 class Version:
     compiler_fn: CompilerFn
@@ -59,21 +80,6 @@ class CompiledVersions:
         self.graph = graph
         # Bounded, as a loop may well make a new compiler for each step.
         self._own: deque[Version] = deque(maxlen=8)
-        self._first: CompilerFn | None = None
-
-    def compiler_for(self, scope: Scope) -> CompilerFn:
-        compiler_fn = scope.compiler_fn
-        if compiler_fn is None:
-            raise AssertionError("compiled autograd is off in this scope")
-        if compiler_fn is default_compiler:
-            return DefaultCompiler.current()
-        # _enable() and the config make a new compiler on each call, so these share the
-        # first one.
-        if scope.owner is None:
-            if self._first is None:
-                self._first = compiler_fn
-            return self._first
-        return compiler_fn
 
     def get(self, compiler_fn: CompilerFn) -> Version:
         for version in self._own:

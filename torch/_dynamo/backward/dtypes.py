@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from ..external_utils import call_accumulate_grad, call_hook, cast_grad
 from .calls import is_bookkeeping
@@ -21,6 +22,7 @@ from .dispatch import Run
 
 
 _T = TypeVar("_T")
+_grad_dtype = operator.attrgetter("grad_dtype")
 
 
 class ByDtypes(Generic[_T]):
@@ -42,12 +44,14 @@ class ByDtypes(Generic[_T]):
     def get(self, run: Run, inputs: Sequence[torch.Tensor]) -> _T:
         """The first call must be for the backward that was captured."""
         if self._leaves:
-            leaves: Any = [inputs[index] for index in self._leaves]
+            leaves: Any = list(map(inputs.__getitem__, self._leaves))
+            dtypes: Any = map(_grad_dtype, leaves)
         else:
             wanted = run.argument("inputs") or ()
             leaves = [t if getattr(t, "is_leaf", False) else None for t in wanted]
+            dtypes = [t is not None and t.grad_dtype for t in leaves]
         autocast = self._has_pasted and torch._C._is_any_autocast_enabled()
-        key = autocast, *[t is not None and t.grad_dtype for t in leaves]
+        key = autocast, *dtypes
         version = self._versions.get(key)
         if version is None:
             casts = any(t is not None and t.grad_dtype != t.dtype for t in leaves)
@@ -79,7 +83,7 @@ class ByDtypes(Generic[_T]):
             if leaf is not None:
                 grads[i] = self._give_dtype(grad, leaf.grad_dtype)
         output.args = (grads,)
-        gm = GraphModule(self._gm, graph, type(self._gm).__name__)
+        gm = _LazyGraphModule(self._gm, graph, type(self._gm).__name__)
         gm.meta = copy.copy(self._gm.meta)
         return gm
 

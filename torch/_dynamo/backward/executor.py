@@ -1,18 +1,28 @@
 """
 Runs the parts of a backward in order. See Note [Segments and steps in a compiled backward].
 
-All values live in one list. Each part takes its arguments out of it, and drops those
-that no later part needs before it runs, so that it can free them as it goes.
+The parts become the lines of one generated function:
+
+    inputs = [values[0], values[4]]
+    values[0] = None
+    [values[7], values[8]] = global_0(inputs, [sizes[0]], [], (), (), run, compiler)
+    del inputs
+    global_1(values[4], values[7])
+    values[4] = values[7] = None
+
+A value is dropped at its last use. If that is in a segment, it is dropped before the call, so
+that the segment can free it as it goes. The values are in a list, and not in locals, so that
+another executor can take over in the middle of a backward.
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate
 
 from ..external_utils import call_backward
 from . import untraced
@@ -20,42 +30,47 @@ from .calls import Form, read_of
 from .dispatch import Run
 from .program import Kind, Part
 from .scope import CompilerFn
-from .segments import ARGUMENTS, Segment, share_graphs
+from .segments import Aliases, Segment, share_graphs
+from .sizes import entry_of, Pattern, Symbol
 from .tracing import NotTraced, Request
 
 
+_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+
+
 class Slots:
-    """Where each value of a graph is in the list."""
+    """Where the inputs of a graph and the results of its nodes are in the list of values."""
 
     def __init__(self, root: GraphModule, graph: Graph) -> None:
         self.output = graph.output_node()
-        reads = {n: r for n in graph.nodes if n.users and (r := read_of(n))}
-        used = set(reads.values())
-        self._indices = [sorted(i for a, i in used if a == name) for name in ARGUMENTS]
-        order = [(a, i) for a, ids in zip(ARGUMENTS, self._indices) for i in ids]
-        places = {read: slot for slot, read in enumerate(order)}
-        self.of = {node: places[read] for node, read in reads.items()}
+        used = [n for n in graph.nodes if n.users and n.op != "placeholder"]
+        reads = {node: read for node in used if (read := read_of(node))}
+        inputs = {node: i for node, (name, i) in reads.items() if name == "inputs"}
+        self._inputs = sorted(set(inputs.values()))
+        places = {index: slot for slot, index in enumerate(self._inputs)}
+        self.of = {node: places[index] for node, index in inputs.items()}
         self._rest: list[Any] = []
-        for node in graph.nodes:
-            if node.op != "placeholder" and node not in reads and node.users:
-                self.of[node] = len(order) + len(self._rest)
+        for node in used:
+            if node not in reads:
+                self.of[node] = len(places) + len(self._rest)
                 is_attr = node.op == "get_attr"
                 self._rest.append(
                     operator.attrgetter(node.target)(root) if is_attr else None
                 )
 
-    def take(self, args: Sequence[Sequence[Any]]) -> list[Any]:
-        """Empties the first argument, as a compiled graph does."""
-        values = [arg[i] for arg, indices in zip(args, self._indices) for i in indices]
-        args[0].clear()  # type: ignore[attr-defined]
-        return values + self._rest
+    def take(self, inputs: list[Tensor]) -> list[Any]:
+        """Empties `inputs`, as a compiled graph does."""
+        values = [*map(inputs.__getitem__, self._inputs), *self._rest]
+        inputs.clear()
+        return values
 
 
 class Stopped(Exception):
     """Dynamo did not trace a segment. All parts before it have run, and it has not."""
 
-    def __init__(self, call: "SegmentCall", cause: NotTraced, done: set[Node]) -> None:
-        self.call, self.cause, self.done = call, cause, done
+    def __init__(self, call: "SegmentCall", cause: NotTraced, taken: list[Any]) -> None:
+        self.call, self.cause, self.taken = call, cause, taken
+        self.done: set[Node] = set()
 
 
 class Executor:
@@ -65,97 +80,156 @@ class Executor:
         slots: Slots,
         parts: Sequence[Part],
         forms: Mapping[Node, Form],
+        pattern: Pattern,
         has_checkpoints: bool,
     ) -> None:
-        self._slots = slots
-        self._outputs: Any = slots.output.args[0]
-        needed = {slots.of[node] for node in slots.output.all_input_nodes}
-        last_uses = []
-        for part in reversed(parts):
-            taken = {slots.of[node] for node in part.args}
-            last_uses.append(list(taken - needed))
-            needed |= taken
-
+        self._slots, self._parts = slots, parts
         segments = {
-            i: Segment(gm, part, forms)
+            i: Segment(gm, part, forms, pattern)
             for i, part in enumerate(parts)
             if part.kind is Kind.SEGMENT
         }
         share_graphs(list(segments.values()))
-        self._parts = parts
-        self._calls: list[Any] = []
-        for i, (part, frees) in enumerate(zip(parts, reversed(last_uses))):
+
+        writer = _Writer(slots, pattern)
+        for i, (part, frees) in enumerate(zip(parts, _last_uses(parts, slots))):
             if part.kind is Kind.SEGMENT:
-                call = SegmentCall(segments[i], slots, frees, has_checkpoints)
+                writer.segment(SegmentCall(segments[i], i, has_checkpoints), frees)
             elif part.kind is Kind.RECOMPUTATION:
-                call = _Recomputation(part.nodes, slots, frees)
+                writer.recomputation(part.nodes)
             else:
-                call = _Step(gm, part.nodes[0], slots, frees)
-            self._calls.append(call)
+                writer.step(gm, part.nodes[0], frees)
+        self._run = writer.finish()
 
-    def __call__(self, values: list[Any], run: Run, compiler: CompilerFn) -> Any:
-        for call in self._calls:
-            try:
-                call(values, run, compiler)
-            except NotTraced as e:
-                parts = self._parts[: self._calls.index(call)]
-                raise Stopped(call, e, {n for p in parts for n in p.nodes}) from None
-        slots = self._slots.of
-        return [None if node is None else values[slots[node]] for node in self._outputs]
+    def __call__(self, values: list[Any], *args: Any) -> Any:
+        """`args` are the other four arguments of a graph, the Run, and the compiler."""
+        try:
+            return self._run(values, *args)
+        except Stopped as e:
+            for node, value in zip(e.call.segment.taken["inputs"], e.taken):
+                values[self._slots.of[node]] = value
+            e.done = {n for p in self._parts[: e.call.position] for n in p.nodes}
+            raise
 
 
-class _Step:
-    def __init__(
-        self, gm: GraphModule, node: Any, slots: Slots, frees: list[int]
-    ) -> None:
-        self._node, self._slots, self._frees = node, slots.of, frees
-        self._result = slots.of.get(node)
-        self._fn = node.target
-        if node.op != "call_function":
-            run = getattr(Interpreter(gm, garbage_collect_values=False), node.op)
-            self._fn = lambda *args, **kwargs: run(node.target, args, kwargs)
-        # Most steps store a gradient, and have no more than nodes for arguments.
-        is_flat = not node.kwargs and all(isinstance(arg, Node) for arg in node.args)
-        self._flat = [slots.of[arg] for arg in node.args] if is_flat else None
+def _last_uses(parts: Sequence[Part], slots: Slots) -> list[list[int]]:
+    """For each part, the slots that nothing after it reads."""
+    needed = set(map(slots.of.get, slots.output.all_input_nodes))
+    last_uses = []
+    for part in reversed(parts):
+        taken = {slots.of[node] for node in part.args if node in slots.of}
+        last_uses.append(sorted(taken - needed))
+        needed |= taken
+    return last_uses[::-1]
 
-    def __call__(self, values: list[Any], run: Run, compiler: CompilerFn) -> None:
-        if self._flat is not None:
-            args, kwargs = [values[slot] for slot in self._flat], {}
+
+class _Code(str):
+    """Stands as it is in the repr of a container."""
+
+    __slots__ = ()
+    __repr__ = str.__str__
+
+
+class _Writer:
+    """Writes an executor's function. Functions and constants become its globals."""
+
+    def __init__(self, slots: Slots, pattern: Pattern) -> None:
+        self._slots, self._pattern = slots, pattern
+        self._lines: list[str] = []
+        self._globals: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+
+    def segment(self, call: "SegmentCall", frees: list[int]) -> None:
+        taken = call.segment.taken
+        self._lines.append(f"inputs = {self._code(taken['inputs'])}")
+        self._free(frees)
+        rest = (
+            taken["sizes"],
+            taken["scalars"],
+            tuple(taken["hooks"]),
+            tuple(taken["packed_data"]),
+        )
+        results = self._code(call.segment.part.results)
+        args = ", ".join(map(self._code, rest))
+        self._lines.append(
+            f"{results} = {self._code(call)}(inputs, {args}, run, compiler)"
+        )
+        self._lines.append("del inputs")  # which not every compiler empties
+
+    def recomputation(self, nodes: Sequence[Node]) -> None:
+        results = ", ".join(self._code(node) if node.users else "_" for node in nodes)
+        call = self._code(_Recomputation(nodes))
+        self._lines.append(f"[{results}] = {call}(hooks, packed_data)")
+        self._lines.append("_ = None")
+
+    def step(self, gm: GraphModule, node: Any, frees: list[int]) -> None:
+        if node.op == "call_function":
+            fn, args, kwargs = node.target, node.args, node.kwargs
         else:
-            node, slots = self._node, self._slots
-            args, kwargs = map_arg((node.args, node.kwargs), lambda n: values[slots[n]])
-        for slot in self._frees:
-            values[slot] = None
-        result = self._fn(*args, **kwargs)
-        if self._result is not None:
-            values[self._result] = result
+            fn = getattr(Interpreter(gm, garbage_collect_values=False), node.op)
+            args, kwargs = (node.target, node.args, node.kwargs), {}
+        texts = [self._code(arg) for arg in args]
+        if kwargs:
+            pairs = (f"{self._code(k)}: {self._code(v)}" for k, v in kwargs.items())
+            texts.append(f"**{{{', '.join(pairs)}}}")
+        target = f"{self._code(node)} = " if node.users else ""
+        self._lines.append(f"{target}{self._code(fn)}({', '.join(texts)})")
+        self._free(frees)
+
+    def finish(self) -> Callable[..., Any]:
+        header = (
+            "def execute(values, sizes, scalars, hooks, packed_data, run, compiler):"
+        )
+        result = f"return {self._code(list(self._slots.output.args[0]))}"  # type: ignore[arg-type]
+        source = "\n    ".join([header, *self._lines, result])
+        # With this name, warnings skip the frame as they skip the rest of torch.
+        exec(compile(source, f"{__file__}:generated", "exec"), self._globals)
+        return self._globals["execute"]
+
+    def _free(self, slots: Iterable[int]) -> None:
+        if targets := "".join(f"values[{slot}] = " for slot in slots):
+            self._lines.append(f"{targets}None")
+
+    def _code(self, value: Any) -> str:
+        return repr(map_aggregate(value, lambda leaf: _Code(self._leaf(leaf))))
+
+    def _leaf(self, value: Any) -> str:
+        if isinstance(value, Node):
+            if value in self._slots.of:
+                return f"values[{self._slots.of[value]}]"
+            name, index = read_of(value)  # type: ignore[misc]
+            if name != "sizes":
+                return f"{name}[{index}]"
+            value = entry_of(value, self._pattern)
+            if isinstance(value, Symbol):
+                return f"sizes[{value.number}]"
+        name = self._names.setdefault(id(value), f"global_{len(self._names)}")
+        self._globals[name] = value
+        return name
 
 
 class _Recomputation:
-    def __init__(self, nodes: Sequence[Any], slots: Slots, frees: list[int]) -> None:
-        self._frees = frees
-        self._unpacks: list[Any] = [
-            (*map(slots.of.get, (*node.args, node)), _feeds_python(node))
+    def __init__(self, nodes: Sequence[Any]) -> None:
+        self._unpacks = [
+            (node.args[0].args[1], node.args[1].args[1], _feeds_python(node))
             for node in nodes
         ]
 
-    def __call__(self, values: list[Any], run: Run, compiler: CompilerFn) -> None:
-        untraced.call(self._unpack, values)
-        for slot in self._frees:
-            values[slot] = None
+    def __call__(self, hooks: Sequence[Any], packed: Sequence[Any]) -> list[Tensor]:
+        return untraced.call(self._unpack, hooks, packed)
 
-    def _unpack(self, values: list[Any]) -> None:
-        for hook, packed, result, feeds_python in self._unpacks:
-            holder = values[packed]
-            tensor = values[hook](holder)
-            if feeds_python and holder.requires_grad:
+    def _unpack(self, hooks: Sequence[Any], packed: Sequence[Any]) -> list[Tensor]:
+        tensors = []
+        for hook, index, feeds_python in self._unpacks:
+            tensor = hooks[hook](packed[index])
+            if feeds_python and packed[index].requires_grad:
                 tensor = tensor.detach().requires_grad_()
-            if result is not None:
-                values[result] = tensor
+            tensors.append(tensor)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             # Eager drops a block's inputs with its last node, but the engine holds on to
             # all hooks for the whole of a compiled backward.
-            values[self._unpacks[0][1]].frame.release_inputs_if_unpacked()
+            packed[self._unpacks[0][1]].frame.release_inputs_if_unpacked()
+        return tensors
 
 
 def _feeds_python(node: Node) -> bool:
@@ -163,63 +237,48 @@ def _feeds_python(node: Node) -> bool:
 
 
 class SegmentCall:
-    def __init__(
-        self, segment: Segment, slots: Slots, frees: list[int], has_checkpoints: bool
-    ) -> None:
-        self.segment, self._has_checkpoints = segment, has_checkpoints
-        self._values, _, *self._others = (
-            [slots.of[node] for node in segment.taken[name] if name != "sizes"]
-            for name in ARGUMENTS
-        )
-        # A size that is an argument of the shared graph may be a constant in this one.
-        self._sizes = [(slots.of.get(size), size) for size in segment.taken["sizes"]]
-        self._results = [slots.of[node] for node in segment.part.results]
-        self._frees_before = [slot for slot in frees if slot in self._values]
-        self._frees_after = [slot for slot in frees if slot not in self._values]
+    def __init__(self, segment: Segment, position: int, has_checkpoints: bool) -> None:
+        self.segment, self.position = segment, position
+        self._has_checkpoints = has_checkpoints
+        self._no_aliases = tuple(range(len(segment.taken["inputs"])))
 
-    def __call__(self, values: list[Any], run: Run, compiler: CompilerFn) -> None:
-        inputs, aliases, others = self._sort(values)
-        sizes = [size if slot is None else values[slot] for slot, size in self._sizes]
-        scalars, hooks, packed = ([values[slot] for slot in s] for s in self._others)
+    def __call__(
+        self,
+        inputs: list[Any],
+        sizes: list[int],
+        scalars: list[Any],
+        hooks: tuple[Any, ...],
+        packed: tuple[Any, ...],
+        run: Run,
+        compiler: CompilerFn,
+    ) -> Any:
+        aliases, others = self._sort(inputs)
         graph = self.segment.graph_for(aliases)
-        for slot in self._frees_before:
-            values[slot] = None
-
-        args = inputs, sizes, scalars, tuple(hooks), (*packed, *others)
+        args = inputs, sizes, scalars, hooks, packed + others
+        if not inputs:  # Dynamo does not compile a frame that has no tensor
+            return graph.versions.graph.forward(*args)
         request = Request(inputs, graph, sizes, graph.may_refuse, self._has_checkpoints)
         try:
-            if inputs:
-                results = graph.versions.call(compiler, run, request, *args)
-            else:  # Dynamo does not compile a frame that has no tensor
-                results = graph.versions.graph.forward(*args)
-        except NotTraced:
+            return graph.versions.call(compiler, run, request, *args)
+        except NotTraced as e:
             remaining = iter(others)
-            for slot, index in zip(self._values, aliases):
-                values[slot] = next(remaining) if index is None else inputs[index]
-            raise
-        for slot in self._frees_after:
-            values[slot] = None
-        for slot, result in zip(self._results, results):
-            values[slot] = result
+            taken = [next(remaining) if i is None else inputs[i] for i in aliases]
+            inputs.clear()
+            raise Stopped(self, e, taken) from None
 
-    def give_up(self, values: list[Any]) -> None:
+    def give_up(self, taken: list[Any]) -> None:
         """No cut helps, so from now on Dynamo may break the graph, or raise."""
-        self.segment.graph_for(self._sort(values)[1]).may_refuse = False
+        self.segment.graph_for(self._sort(taken)[0]).may_refuse = False
 
-    def _sort(self, values: list[Any]) -> tuple[list[Tensor], Any, list[Any]]:
-        """Dynamo needs the tensors in `inputs` to be distinct, and nothing else there."""
-        inputs: list[Tensor] = []
-        aliases: list[int | None] = []
-        others = []
-        seen: dict[int, int] = {}
-        for slot in self._values:
-            value = values[slot]
-            if isinstance(value, Tensor):
-                index = seen.setdefault(id(value), len(inputs))
-                if index == len(inputs):
-                    inputs.append(value)
-                aliases.append(index)
-            else:
-                aliases.append(None)
-                others.append(value)
-        return inputs, tuple(aliases), others
+    def _sort(self, inputs: list[Any]) -> tuple[Aliases, tuple[Any, ...]]:
+        """Leaves distinct tensors in `inputs`, as Dynamo needs, and gives the rest."""
+        if len(set(map(id, inputs))) == len(inputs) and _PLAIN_TENSORS.issuperset(
+            map(type, inputs)
+        ):
+            return self._no_aliases, ()
+        tensors = {id(value): value for value in inputs if isinstance(value, Tensor)}
+        places = dict(zip(tensors, self._no_aliases))
+        aliases = tuple(map(places.get, map(id, inputs)))
+        others = tuple(value for value in inputs if id(value) not in places)
+        inputs[:] = tensors.values()
+        return aliases, others

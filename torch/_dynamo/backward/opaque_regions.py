@@ -68,6 +68,10 @@ def _hide(gm: GraphModule, node: Node) -> None:
         args, kwargs = pytree.tree_unflatten(filled, spec)
         return op(*args, **kwargs)
 
+    # See Note [Cache keys for a compiled backward]
+    call = pytree.tree_unflatten(constants, spec)
+    call_region._aot_cache_key = op, *call, positions  # type: ignore[attr-defined]
+
     attributes = [x for x in node.all_input_nodes if x.op == "get_attr"]
     node.target, node.args, node.kwargs = call_region, tuple(inputs.values()), {}  # type: ignore[assignment]
     for attribute in attributes:

@@ -4,7 +4,7 @@ Gives one graph to all segments that have the same code, in this backward or ano
 A segment's graph has the five arguments of a whole backward's. Its sizes are constants,
 so a block of another width has a graph of its own. But if a later backward has the same
 code with other sizes, those that differ become arguments, as automatic dynamic shapes
-would have it.
+would have it. See Note [Size patterns in a compiled backward].
 """
 
 import dataclasses
@@ -20,12 +20,11 @@ from ..utils import set_locals_to_steal
 from .calls import argument_of, Form, is_python, map_operands
 from .compilers import CompiledVersions
 from .program import Part
+from .sizes import covers, entry_of, first_places, generalize, Pattern, Symbol
 
 
 ARGUMENTS = ("inputs", "sizes", "scalars", "hooks", "packed_data")
 
-# One entry for each size in a segment's formulas: its value, or None if it is an argument.
-Sizes = tuple[int | None, ...]
 # For each value that a segment takes: its index in `inputs`, or None if it is no tensor.
 Aliases = tuple[int | None, ...]
 
@@ -41,7 +40,7 @@ class SegmentGraph:
 
 
 # By code, then by sizes.
-_graphs: dict[Hashable, dict[Sizes, dict[Aliases, SegmentGraph]]] = defaultdict(dict)
+_graphs: dict[Hashable, dict[Pattern, dict[Aliases, SegmentGraph]]] = defaultdict(dict)
 _ids = itertools.count()
 
 
@@ -53,7 +52,11 @@ def reset() -> None:
 
 class Segment:
     def __init__(
-        self, root: GraphModule, part: Part, forms: Mapping[Node, Form]
+        self,
+        root: GraphModule,
+        part: Part,
+        forms: Mapping[Node, Form],
+        pattern: Pattern,
     ) -> None:
         self._root, self.part = root, part
         own = {node: i for i, node in enumerate(part.nodes)}
@@ -78,14 +81,14 @@ class Segment:
                 code.append(argument_of(node) or "inputs")
                 self.taken[argument_of(node) or "inputs"].append(node)
         self.code = (*code, tuple(own[node] for node in part.results))
-        self.sizes: Sizes = tuple(s if type(s) is int else None for s in self._sizes)
+        entries = [entry_of(size, pattern) for size in self._sizes]
+        self.sizes = generalize(entries, entries)
         self._shared: dict[Aliases, SegmentGraph] = {}
 
-    def use_sizes(self, sizes: Sizes) -> None:
+    def use_sizes(self, sizes: Pattern) -> None:
         self.sizes = sizes
-        self.taken["sizes"] += [
-            s for s, kept in zip(self._sizes, sizes) if kept is None
-        ]
+        # A size that is an argument of the shared graph may be a constant in this one.
+        self.taken["sizes"] = [self._sizes[place] for place in first_places(sizes)]
         self._shared = _graphs[self.code].setdefault(sizes, {})
 
     def graph_for(self, aliases: Aliases) -> SegmentGraph:
@@ -111,15 +114,11 @@ class Segment:
             return graph.call_function(operator.getitem, args)
 
         tensors = [read("inputs") for _ in set(aliases) - {None}]
-        variable = self.sizes.count(None)
-        copies = {}
-        for name in ARGUMENTS[1:]:
-            nodes = self.taken[name]
-            for node in nodes[: len(nodes) - variable] if name == "sizes" else nodes:
-                copies[node] = read(name)
+        symbols = [read("sizes") for _ in self.taken["sizes"]]
+        copies = {n: read(name) for name in ARGUMENTS[2:] for n in self.taken[name]}
         for node, index in zip(self.taken["inputs"], aliases):
             copies[node] = read("packed_data") if index is None else tensors[index]
-        sizes = iter([read("sizes") if s is None else s for s in self.sizes])
+        sizes = (symbols[s.number] if isinstance(s, Symbol) else s for s in self.sizes)
 
         def copy_of(node: Node) -> Node:
             if node not in copies:
@@ -148,23 +147,29 @@ def share_graphs(segments: Sequence[Segment]) -> None:
     for segment in segments:
         by_code[segment.code].append(segment)
     for code, equals in by_code.items():
-        wanted = dict.fromkeys(segment.sizes for segment in equals)
+        # Dynamic sizes that are equal by chance in one block do not get it a graph of its own.
+        merged: dict[Hashable, Pattern] = {}
+        for sizes in dict.fromkeys(segment.sizes for segment in equals):
+            key = _constants(sizes)
+            merged[key] = generalize(merged.get(key, sizes), sizes)
+        wanted = merged.values()
         # Sizes that this backward has too have not changed. They are another block's.
-        outdated = [s for s in _graphs[code] if not any(_covers(s, w) for w in wanted)]
+        outdated = [s for s in _graphs[code] if not any(covers(s, w) for w in wanted)]
         known = list(_graphs[code])
         chosen = {}
         for sizes in wanted:
-            options = [s for s in known if _covers(s, sizes)]
-            options = options or [_widen(s, sizes) for s in outdated] or [sizes]
-            chosen[sizes] = min(options, key=lambda s: s.count(None))
+            options = [s for s in known if covers(s, sizes)]
+            options = options or [generalize(s, sizes) for s in outdated] or [sizes]
+            chosen[sizes] = min(options, key=_generality)
             known.append(chosen[sizes])
         for segment in equals:
-            segment.use_sizes(chosen[segment.sizes])
+            segment.use_sizes(chosen[merged[_constants(segment.sizes)]])
 
 
-def _covers(general: Sizes, special: Sizes) -> bool:
-    return all(a is None or a == b for a, b in zip(general, special))
+def _constants(sizes: Pattern) -> tuple[int | None, ...]:
+    return tuple(None if isinstance(size, Symbol) else size for size in sizes)
 
 
-def _widen(old: Sizes, new: Sizes) -> Sizes:
-    return tuple(b if a == b else None for a, b in zip(old, new))
+def _generality(sizes: Pattern) -> tuple[int, int]:
+    symbols = [size for size in sizes if isinstance(size, Symbol)]
+    return len(symbols), len(set(symbols))

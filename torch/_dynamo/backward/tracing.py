@@ -27,10 +27,12 @@ from ..exc import (
 from ..resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from . import dispatch
 from .fallback import describe
+from .scope import Scope
 
 
 # Python whose guards fail this often differs from block to block, or from step to step.
 _MAX_COMPILES_WITH_PYTHON = 4
+_SIZES_SOURCE = "L['sizes']"
 # These are raised only under a setting that asks for them.
 _ASKED_FOR = FailOnRecompileLimitHit, RecompileError
 
@@ -39,8 +41,9 @@ _ASKED_FOR = FailOnRecompileLimitHit, RecompileError
 class Request:
     # The graph's first argument, by which its frame is known.
     inputs: list[torch.Tensor]
-    # For a segment, its SegmentGraph and the sizes that it takes as arguments.
+    # For a segment, its SegmentGraph.
     segment: Any = None
+    # The graph's second argument.
     sizes: Sequence[int] = ()
     # Whether to raise NotTraced at all, and whether to do so under fullgraph=True.
     may_refuse: bool = True
@@ -85,7 +88,10 @@ def as_requested(frame: Any, fullgraph: bool) -> Generator[None]:
         with contextlib.ExitStack() as stack:
             if request.draws_as_eager:
                 stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+            if is_first or _is_graph(code.co_filename):
+                stack.enter_context(_bounded_fusions())
             if is_first:
+                stack.enter_context(_dynamic_sizes(request, run.scope))
                 stack.enter_context(_whole(request, fullgraph))
             yield
     except Exception as e:
@@ -120,7 +126,6 @@ def _whole(request: Request, fullgraph: bool) -> Generator[None]:
             # A replay overwrites the results of the last one, and those of a segment
             # that runs for each block are still in use.
             stack.enter_context(torch._dynamo.override_cudagraphs(fwd=False))
-            stack.enter_context(_dynamic_where_equal_to(request.sizes))
         if not request.may_refuse:
             yield
             return
@@ -148,11 +153,24 @@ def _takes(frame: Any, inputs: list[torch.Tensor]) -> bool:
     )
 
 
-def _dynamic_where_equal_to(sizes: Sequence[int]) -> Any:
-    """The graph is new to Dynamo, which has not seen the tensors with these sizes change."""
-    values = [str(size) for size in sorted(set(sizes)) if size > 1]
+def _dynamic_sizes(request: Request, scope: Scope) -> Any:
+    """The graph is new to Dynamo, which has not seen its sizes, or its tensors', change."""
     settings: Any = torch.compiler.config
+    if request.segment is None and (
+        scope.owner is None or not config.automatic_dynamic_shapes
+    ):
+        # _enable() leaves the tensors as they are, and so does torch.compile(dynamic=False).
+        sources = f"{settings.dynamic_sources},{re.escape(_SIZES_SOURCE)}"
+        return settings.patch(dynamic_sources=sources)
+    values = [str(size) for size in sorted(set(request.sizes)) if size > 1]
     return settings.patch(dynamic_values=",".join([settings.dynamic_values, *values]))
+
+
+def _bounded_fusions() -> Any:
+    """A backward starts at its peak, with every saved tensor alive, and frees as it goes."""
+    settings: Any = torch._inductor.config
+    ratio = settings.max_fusion_allocation_ratio
+    return settings.patch(max_fusion_allocation_ratio=0.05 if ratio is None else ratio)
 
 
 def _is_graph(filename: str) -> bool:

@@ -1,0 +1,279 @@
+"""
+The key of a graph from compiled autograd in AOTAutogradCache.
+
+Note [Cache keys for a compiled backward]
+Such a graph calls the formulas of autograd's nodes, and closures over the metadata of a
+compiled forward. None can be imported by name, which is how the cache knows a function. So
+each has `_aot_cache_key`: a tuple that determines what it does, given PyTorch's source, or
+None. For a closure that hides a higher order op from Dynamo, that is the op, its constant
+args and kwargs, and the positions of the others.
+
+A hit must give what tracing would have given. So the rest of the graph is held to the same
+rule, and it bypasses the cache if tracing could run any code that is not PyTorch's. Dynamo
+has already inlined hooks and the backward of an autograd.Function, so they are in the graph
+like any other code. For custom ops, see Note [Cache keys for code behind a custom op].
+
+The key holds the structure of the graph and not its code, in which nodes are named after
+counters of this process.
+"""
+
+import collections
+import functools
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch._dynamo.utils import is_safe_constant
+from torch._inductor.codecache import (
+    _collect_nested_region_inductor_config_patches,
+    BypassFxGraphCache,
+)
+from torch._inductor.custom_op_key import custom_ops_of, is_custom, nodes_of, results_of
+from torch._inductor.unlifted_symints import unlifted_symints
+from torch._library.simple_registry import singleton
+from torch._library.utils import is_builtin
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols, optimization_hint
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.types import IntLikeType
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from .schemas import AOTConfig
+from .traced_key import TRACED_DISPATCH_KEYS
+
+
+_CONSTANTS = (
+    bool,
+    bytes,
+    complex,
+    float,
+    int,
+    str,
+    torch.device,
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+    type(None),
+    type(Ellipsis),
+)
+# Python's own functions change only with its version, which every key holds.
+_KNOWN_PACKAGES = {"torch", "builtins", "math", "operator", "_operator"}
+
+
+def has_key(target: object) -> bool:
+    # An OpOverloadPacket would look for an overload of that name.
+    return getattr(target, "__dict__", {}).get("_aot_cache_key") is not None
+
+
+def is_compiled_backward(gm: GraphModule) -> bool:
+    return any(has_key(node.target) for node in nodes_of(gm))
+
+
+def compiled_backward_key(
+    gm: GraphModule, inputs: Sequence[Any], aot_config: AOTConfig
+) -> object:
+    """Takes the place of `gm` and its annotations, or raises BypassFxGraphCache."""
+    for value in (*inputs, *(x for node in nodes_of(gm) for x in results_of(node))):
+        if is_traceable_wrapper_subclass(value):
+            _bypass(f"the __torch_dispatch__ of {type(value).__name__}")
+    _check_builtin_ops()
+    return (
+        _describe_graph(gm, is_hidden=False),
+        _describe_memory(inputs, aot_config),
+        _describe_decompositions(aot_config),
+        _backend_settings(),
+    )
+
+
+def _bypass(what: str) -> NoReturn:
+    raise BypassFxGraphCache(f"The key of a compiled backward cannot hold {what}")
+
+
+def _describe_graph(gm: GraphModule, is_hidden: bool) -> object:
+    """`is_hidden` is for a body inside a closure, which the rest of the key misses."""
+    if is_hidden and _collect_nested_region_inductor_config_patches(gm):
+        _bypass("the options of a nested region")
+    indices: dict[Node, int] = {}
+    described: list[object] = []
+    for node in gm.graph.nodes:
+        indices[node] = len(indices)
+        if is_hidden and (custom_ops_of(node) or "kernel_idx" in node.kwargs):
+            _bypass(f"{node.target} in a nested region")
+        # A call_id is from a counter, and only pairs a forward region with its backward.
+        for name, value in (node.meta.get("custom") or {}).items():
+            if name != "call_id" and is_safe_constant(value):
+                described.append(("annotation", name, value))
+        if node.op == "placeholder":
+            described.append(node.op)
+        elif node.op == "get_attr":
+            body = torch.fx.graph_module._get_attr(gm, str(node.target))
+            if not isinstance(body, GraphModule):
+                _bypass(f"the attribute {node.target}")
+            described.append(_describe_graph(body, is_hidden))
+        elif node.op == "call_module":
+            _bypass(f"the module {node.target}")
+        else:
+            call = _describe_call(node.target, node.args, node.kwargs, indices)
+            described.append((node.op, call))
+    return described
+
+
+def _describe_call(
+    target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], indices: dict[Node, int]
+) -> object:
+    # An identifier only lets equal regions be compiled once.
+    if target is torch.ops.higher_order.invoke_subgraph:
+        args = (args[0], *args[2:])
+
+    def describe(value: Any) -> object:
+        if isinstance(value, Node):
+            return indices[value]
+        if type(value) in _CONSTANTS:
+            return repr(value)
+        if isinstance(value, (list, tuple)):
+            return type(value).__name__, *map(describe, value)
+        if isinstance(value, dict):
+            return "dict", *map(describe, value.items())
+        if isinstance(value, slice):
+            return "slice", *map(describe, (value.start, value.stop, value.step))
+        if isinstance(value, GraphModule):
+            return _describe_graph(value, is_hidden=True)
+        return "function", _describe_function(value)
+
+    return describe(target), describe(args), describe(kwargs)
+
+
+def _describe_function(fn: Any) -> object:
+    if has_key(fn):
+        key = fn._aot_cache_key
+        if isinstance(key[0], HigherOrderOperator):
+            op, args, kwargs, positions = key
+            return _describe_call(op, args, kwargs, {}), positions
+        return key
+    if isinstance(fn, (OpOverload, OpOverloadPacket)):
+        return str(fn)
+    if isinstance(fn, HigherOrderOperator):
+        if _is_known(type(fn)):
+            return fn.name()
+    elif hasattr(fn, "__qualname__") and "<" not in fn.__qualname__ and _is_known(fn):
+        return f"{fn.__module__}.{fn.__qualname__}"
+    _bypass(repr(fn))
+
+
+def _layers(fn: Any) -> Iterator[Any]:
+    while fn is not None:
+        if isinstance(fn, functools.partial):
+            fn = fn.func
+        else:
+            yield fn
+            fn = getattr(fn, "__dict__", {}).get("__wrapped__")
+
+
+def _is_known(fn: Any) -> bool:
+    """Whether the hash of PyTorch's source covers its code."""
+    for layer in _layers(fn):
+        # functools.wraps copies __module__.
+        if isinstance(layer, types.FunctionType):
+            module = layer.__globals__.get("__name__")
+        else:
+            module = getattr(layer, "__module__", None)
+        if str(module).partition(".")[0] not in _KNOWN_PACKAGES:
+            return False
+    return True
+
+
+def _dense_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    return [
+        x
+        for x in values
+        if isinstance(x, torch.Tensor)
+        and x.layout == torch.strided
+        and not is_traceable_wrapper_subclass(x)
+    ]
+
+
+def _geometry(x: torch.Tensor) -> tuple[IntLikeType, ...]:
+    return *x.shape, *x.stride(), x.storage_offset()
+
+
+def _symints(values: Sequence[Any]) -> list[torch.SymInt]:
+    return [x for x in values if isinstance(x, torch.SymInt) and x.node.is_symbolic()]
+
+
+def _describe_memory(inputs: Sequence[Any], aot_config: AOTConfig) -> object:
+    """
+    Tracing depends on which inputs share a storage, and where each is in it: gradients may
+    be views of one buffer, and the formula of a view reads its offset.
+    """
+    tensors = _dense_tensors(inputs)
+    guarded = free_symbols([*_symints(inputs), *unlifted_symints(inputs)])
+    sharing = collections.defaultdict(list)
+    described: list[object] = []
+    for i, x in enumerate(tensors):
+        if not free_symbols(_geometry(x)) <= guarded:
+            _bypass("guards on a size that is in no input")
+        sharing[StorageWeakRef(x.untyped_storage())].append(i)
+        described.append((x.storage_offset(), x.is_leaf, x._is_zerotensor()))
+    for group in sharing.values():
+        if len(group) == 1:
+            continue
+        # Only tracing adds the guards on aliasing, which it does if it has sources.
+        if aot_config.aot_autograd_arg_pos_to_source:
+            _bypass("guards on inputs that share a storage")
+        for i in group:
+            x = tensors[i]
+            same = next(j for j in group if tensors[j] is x)
+            # Whether they overlap is decided from the hints.
+            hints = [optimization_hint(size) for size in _geometry(x)]
+            described.append((i, group[0], same, hints, x._base))
+    return described
+
+
+def _describe_decompositions(aot_config: AOTConfig) -> object:
+    described = []
+    for op, fn in (aot_config.decompositions or {}).items():
+        if isinstance(op, OpOverload) and is_custom(op):
+            continue
+        if not _is_known(fn):
+            _bypass(f"the decomposition of {op}")
+        # Which others there are depends on what has been imported.
+        if isinstance(op, OpOverload) and is_builtin(op):
+            name = getattr(next(_layers(fn)), "__qualname__", "")
+            described.append(f"{op.name()} {name}")
+    return " ".join(sorted(described))
+
+
+def _check_builtin_ops() -> None:
+    """A formula may call any of them, so none may have a user's kernel that is traced."""
+    for registration in list(torch.library._impls):
+        namespace, name, key = registration.split("/", 2)
+        # PyTorch has kernels in Python for these two.
+        if key in ("PythonTLSSnapshot", "FuncTorchDynamicLayerFrontMode"):
+            continue
+        is_aten = namespace == "aten" and f"aten::{name}" not in torch.library._defs
+        if is_aten and key.startswith(TRACED_DISPATCH_KEYS):
+            _bypass(f"the {key} kernel of aten::{name}")
+    for name in list(torch.ops.aten):
+        packet = getattr(torch.ops.aten, name)
+        for op in [getattr(packet, overload) for overload in packet]:
+            kernels = [*op.py_kernels.values(), *op.python_key_table.values()]
+            if entry := singleton.get(op.name()):
+                kernels += entry.torch_dispatch_rules._data.values()
+            if not all(map(_is_known, kernels)) and not is_custom(op):
+                _bypass(f"a Python kernel of {op}")
+
+
+def _backend_settings() -> object:
+    """Formulas and composite ops choose a kernel, or a layout, by these."""
+    cuda = torch.backends.cuda
+    return (
+        torch._C._get_mkldnn_enabled(),
+        torch._C._get_cudnn_enabled(),
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
+    )
