@@ -21,7 +21,7 @@ class Waiting(dict[int, list[tuple[Any, int]]]):
 
 
 def any_exist() -> bool:
-    return bool(_live_reducers.data)  # without the Python of a WeakSet's __len__
+    return bool(_live_reducers)
 
 
 def any_has_mixed_precision() -> bool:
