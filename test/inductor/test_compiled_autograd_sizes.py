@@ -127,6 +127,24 @@ class TestSizes(CompiledAutogradTestCase):
         mixed = [(2, 2, 3), (2, 3, 3), (3, 2, 3), (2, 3, 4), (4, 4, 4), (2, 3, 4)]
         self.assertEqual(graphs(mixed), graphs([(2, 3, 4)] * 6))
 
+    @parametrize("regional", [False, True])
+    def test_pin_subgraphs_of_a_rebuilt_graph_are_traced(self, device, regional):
+        def job(context):
+            @torch.compile(backend="aot_eager", dynamic=True)
+            def block(x):
+                return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+            grads = []
+            for shape in ((3, 3), (4, 5)):
+                x = torch.ones(shape, device=device, requires_grad=True)
+                loss = block(block(block(x))).sum()
+                with context:
+                    loss.backward()
+                grads.append(x.grad)
+            return grads
+
+        self.assertSameAsEager(job, fullgraph=True, dynamic=True, regional=regional)
+
     def test_pin_lengths_share_a_graph(self, device):
         counter = CompileCounterWithBackend("aot_eager")
         context = torch.compiler.compiled_autograd(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from .. import config
 from ..backends.registry import get_default_backend
@@ -78,6 +79,10 @@ class CompiledVersions:
 
     def __init__(self, graph: GraphModule) -> None:
         self.graph = graph
+        # Dynamo cannot trace the stub that a lazy subgraph has for a forward, and making a
+        # GraphModule puts the stubs of its subgraphs back.
+        for module in graph.modules():
+            _LazyGraphModule.force_recompile(module)  # type: ignore[arg-type]
         # Bounded, as a loop may well make a new compiler for each step.
         self._own: deque[Version] = deque(maxlen=8)
 
