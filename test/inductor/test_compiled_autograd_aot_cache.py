@@ -191,6 +191,11 @@ class TestCompiledAutogradAOTCache(TestCase):
             context = compiled_autograd._enable(torch.compile)
             self.assertEqual(self.outcome(device, torch.sin, context=context), expected)
 
+    def test_hit_after_vmap_was_used_elsewhere(self, device):
+        torch.vmap(torch.sin)(torch.ones(2, device=device))
+        for expected in ("miss", "hit"):
+            self.assertEqual(self.outcome(device, torch.sin), expected)
+
     def test_guards_on_the_size_of_a_saved_tensor(self, device):
         class GuardOnSize(CustomGraphPass):
             def __call__(self, graph):

@@ -78,7 +78,7 @@ def compiled_backward_key(
     for value in (*inputs, *(x for node in nodes_of(gm) for x in results_of(node))):
         if is_traceable_wrapper_subclass(value):
             _bypass(f"the __torch_dispatch__ of {type(value).__name__}")
-    _check_builtin_ops()
+    _check_builtin_ops(any(map(_starts_vmap, nodes_of(gm))))
     return (
         _describe_graph(gm, is_hidden=False),
         _describe_memory(inputs, aot_config),
@@ -245,12 +245,19 @@ def _describe_decompositions(aot_config: AOTConfig) -> object:
     return " ".join(sorted(described))
 
 
-def _check_builtin_ops() -> None:
+def _starts_vmap(node: Node) -> bool:
+    return getattr(node.target, "__name__", None) == "_vmap_increment_nesting"
+
+
+def _check_builtin_ops(has_vmap: bool) -> None:
     """A formula may call any of them, so none may have a user's kernel that is traced."""
     for registration in list(torch.library._impls):
         namespace, name, key = registration.split("/", 2)
         # PyTorch has kernels in Python for these two.
         if key in ("PythonTLSSnapshot", "FuncTorchDynamicLayerFrontMode"):
+            continue
+        # The first use of vmap registers some, which nothing else runs.
+        if key == "FuncTorchBatched" and not has_vmap:
             continue
         is_aten = namespace == "aten" and f"aten::{name}" not in torch.library._defs
         if is_aten and key.startswith(TRACED_DISPATCH_KEYS):
