@@ -14,6 +14,7 @@ from pathlib import Path
 
 
 ROOT = Path(__file__).parents[2]
+RELEASED = Path(__file__).with_name("released")
 SITE = Path(sysconfig.get_path("purelib"))
 
 CORE = "".join(f"{name} = 'stock'\n" for name in "abcdefghijkl")
@@ -57,6 +58,20 @@ def commit(folder, message, files=()):
     write(folder, dict(files))
     git(folder, "add", "--all")
     git(folder, "commit", "--message", message)
+
+
+def log(folder, form="%s", commits="main.."):
+    return git(folder, "log", "--reverse", f"--format={form}", commits).splitlines()
+
+
+def released(name, folder, branch):
+    """Restores a repository that an earlier release of the tool made."""
+    run("git", "init", f"--initial-branch={branch}", folder)
+    with (RELEASED / f"{name}.fast-export").open("rb") as stream:
+        command = ["git", "fast-import", "--quiet"]
+        subprocess.run(command, cwd=folder, stdin=stream, check=True)
+    git(folder, "reset", "--hard")
+    return folder
 
 
 def write(folder, files):
@@ -203,6 +218,19 @@ class Sandbox:
 
     def series(self):
         return snapshot(self.checkout, "patches/*", "torch/**/*", "test/**/*")
+
+    def mark(self, name, *trailers):
+        """Adds trailers to a patch of the miniature series."""
+        lines = "".join(f"{trailer}\n" for trailer in trailers)
+        edit(self.checkout / f"patches/{name}.patch", "\n---\n", f"\n{lines}\n---\n")
+
+    def rename(self, old, new, *formerly):
+        """Gives a patch of the miniature series another name and subject."""
+        patches = self.checkout / "patches"
+        self.mark(old, *(f"Formerly: {name}" for name in formerly))
+        edit(patches / f"{old}.patch", "Subject: [core]", f"Subject: [{new}]")
+        (patches / f"{old}.patch").rename(patches / f"{new}.patch")
+        edit(patches / "series", f"{old}\n", f"{new}\n")
 
     def pytorch(self):
         """A stand-in for a checkout of PyTorch."""

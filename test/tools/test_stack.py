@@ -5,13 +5,9 @@ from pathlib import Path
 
 import pytest
 from ghstack import test_prelude as ghstack
-from sandbox import commit, CORE, edit, git, run, Sandbox, SITE, write
+from sandbox import commit, CORE, edit, git, log, run, Sandbox, SITE, write
 
 from torch_patches import series
-
-
-def log(folder, form="%s"):
-    return git(folder, "log", "--reverse", f"--format={form}", "main..").splitlines()
 
 
 def test_one_commit_per_patch_by_the_user(box):

@@ -86,7 +86,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args = parser.parse_args()
     stock, patches = install.base(), series.read()
-    series.select(patches, args.patches)  # refuses unknown names
+    chosen = series.named(patches, args.patches) if args.patches else patches
 
     with ThreadPoolExecutor(args.jobs) as pool:
         runs = {
@@ -95,7 +95,7 @@ def main() -> int:
                 for applied in (baseline(patches, i), patches[: i + 1])
             ]
             for i, patch in enumerate(patches)
-            if patch.name in args.patches or not args.patches
+            if patch in chosen
         }
     verdicts = {name: judge(a.result(), b.result()) for name, (a, b) in runs.items()}
     print(f"Logs are in {LOGS}\n\n{'Patch':40}{'Bite':>6}{'Pins':>6}")

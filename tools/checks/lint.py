@@ -17,6 +17,7 @@ from pathlib import Path
 from torch_patches import install, series, tree
 from torch_patches.apply import patched_sources
 from torch_patches.errors import Refusal, reported
+from torch_patches.trailers import UPSTREAM_FORMS
 
 
 # Relative to the root, because ruff expands variables in this path.
@@ -73,6 +74,18 @@ def pyrefly(files: Sequence[Path], patched: Path) -> Iterator[Finding]:
         yield Finding(path, found["line"], found["name"], found["description"])
 
 
+def trailers(patches: Sequence[series.Patch]) -> Iterator[Finding]:
+    """What the tool lets pass, so that older work trees open, but the series must not."""
+    names = {patch.name for patch in patches}
+    for patch in patches:
+        file = series.ROOT / f"patches/{patch.name}.patch"
+        if not patch.upstream:
+            yield Finding(file, 1, "upstream", f"add the trailer {UPSTREAM_FORMS}")
+        for old in set(patch.needs) - names:
+            new = ", ".join(found.name for found in series.named(patches, [old]))
+            yield Finding(file, 1, "needs", f"{old} is an old name: it is now {new}")
+
+
 LINTERS: dict[str, Linter] = {"RUFF": ruff, "FORMAT": ruff_format, "PYREFLY": pyrefly}
 
 
@@ -125,10 +138,14 @@ def lint(linter: Linter, paths: Sequence[Path]) -> Iterator[Finding]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, fromfile_prefix_chars="@")
-    parser.add_argument("code", choices=LINTERS)
+    parser.add_argument("code", choices=[*LINTERS, "SERIES"])
     parser.add_argument("paths", nargs="*", type=Path)
     args = parser.parse_args()
-    for found in lint(LINTERS[args.code], [path.resolve() for path in args.paths]):
+    if args.code == "SERIES":
+        findings = trailers(series.read())
+    else:
+        findings = lint(LINTERS[args.code], [path.resolve() for path in args.paths])
+    for found in findings:
         message = dataclasses.asdict(found) | {"path": str(found.path)}
         print(json.dumps(message | {"code": args.code, "severity": "error"}))
 

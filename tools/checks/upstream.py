@@ -127,7 +127,7 @@ def main() -> int:
 
     if reason := overlay.why_off():
         raise Refusal(f"{reason}, so there is nothing to compare: run `make setup`")
-    patches = [patch.name for patch in series.read()]
+    patches = [name for p in series.read() for name in (p.name, *p.formerly)]
     changes = read_changes(HERE / "upstream_changes.toml", patches)
     cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "torch-patches")
     logs = series.ROOT / "build/upstream"

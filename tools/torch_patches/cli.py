@@ -44,7 +44,7 @@ def _wheel(args: argparse.Namespace) -> None:
 
 
 def _stack(args: argparse.Namespace) -> None:
-    patches = stack.stack(args.checkout, args.patches, args.branch)
+    patches = stack.stack(args.checkout, args.patches, args.branch, args.upstream)
     print(f"The branch {args.branch} of {args.checkout} now has:")
     print("\n".join(f"  {patch.subject}" for patch in patches))
 
@@ -82,6 +82,9 @@ def _parser() -> argparse.ArgumentParser:
         "patches", nargs="*", metavar="PATCH", help="only these, and what they need"
     )
     argument("--branch", default="torch-patches", help="default: %(default)s")
+    argument(
+        "--upstream", action="store_true", help="only patches with `Upstream: yes`"
+    )
 
     add(_develop, "make or refresh the work tree; `python setup.py develop` runs this")
     add(_save, "write the work tree's commits back to patches/, torch/ and test/")

@@ -21,7 +21,7 @@ def from_patches(git: Git, base: str, patches: Sequence[Patch]) -> str:
         for patch in patches:
             if diff := whole_diff(patch):
                 apply_diff(git, patch, diff, "--cached")
-            message = patch.message([f"Patch: {patch.name}", *patch.needs_trailers()])
+            message = patch.message([f"Patch: {patch.name}", *patch.own_trailers()])
             tip = git("commit-tree", git("write-tree"), "-p", tip, stdin=message)
     return tip
 
@@ -51,10 +51,7 @@ def to_patches(git: Git, tip: str) -> list[Patch]:
         files = {
             path: git.raw("cat-file", "blob", f"{commit}:{path}") for path in added
         }
-        body, trailers = series.split_trailers(body)
-        patches.append(
-            Patch(name, subject, body, tuple(trailers["Needs"]), edits, files)
-        )
+        patches.append(Patch.parse(name, subject, body, edits, files))
     series.check(patches)
     return patches
 

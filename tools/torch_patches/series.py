@@ -8,9 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from . import trailers
 from .errors import Refusal
 from .git import EMAIL, NAME
 from .revisions import replay
+from .trailers import split_trailers
 
 
 BASE = "2.16.0"
@@ -21,7 +23,6 @@ IS_CHECKOUT = not _PACKAGED.exists()
 ROOT = Path(__file__).resolve().parents[2] if IS_CHECKOUT else _PACKAGED
 
 ORDER = "patches/series"
-_TRAILER = re.compile(r"^(Patch|Needs|New-File):[ \t]*(.*?)[ \t]*(?:\n|\Z)", re.M)
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,25 @@ class Patch:
     needs: tuple[str, ...]
     edits: str  # a diff of files that PyTorch has, or that an earlier patch adds
     new_files: Mapping[str, bytes]  # before the edits of later patches
+    upstream: str = ""  # "yes", "no, REASON", or "" if the message does not say
+    formerly: tuple[str, ...] = ()  # the names of the patches that it came from
+
+    @classmethod
+    def parse(
+        cls, name: str, subject: str, text: str, edits: str, files: Mapping[str, bytes]
+    ) -> "Patch":
+        """From the body of a message that still has our trailers."""
+        body, found = split_trailers(text)
+        needs, formerly = tuple(found["Needs"]), tuple(found["Formerly"])
+        upstream = trailers.upstream(name, text)
+        return cls(name, subject, body, needs, edits, files, upstream, formerly)
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"\w[\w.-]*", self.name):
-            raise Refusal(
-                f"{self.name!r} cannot name a patch: use letters, digits and hyphens"
-            )
+        for name in (self.name, *self.formerly):
+            if not re.fullmatch(r"\w[\w.-]*", name):
+                raise Refusal(
+                    f"{name!r} cannot name a patch: use letters, digits and hyphens"
+                )
         for path in self.new_files:
             _check_new_file(path, self.name)
 
@@ -48,21 +62,20 @@ class Patch:
     def needs_trailers(self) -> list[str]:
         return [f"Needs: {name}" for name in self.needs]
 
+    def own_trailers(self) -> list[str]:
+        """Those that both its commit in the work tree and its .patch file have."""
+        upstream = [f"Upstream: {self.upstream}"] if self.upstream else []
+        formerly = [f"Formerly: {name}" for name in self.formerly]
+        return upstream + formerly + self.needs_trailers()
+
     def text(self) -> str:
-        trailers = self.needs_trailers() + [f"New-File: {p}" for p in self.new_files]
-        return mail(f"{NAME} <{EMAIL}>", self.message(trailers), self.edits)
+        lines = self.own_trailers() + [f"New-File: {p}" for p in self.new_files]
+        return mail(f"{NAME} <{EMAIL}>", self.message(lines), self.edits)
 
 
 def mail(author: str, message: str, diff: str) -> str:
     """A commit in the form that `git am` reads."""
     return f"From: {author}\nSubject: {message}\n---\n{diff}"
-
-
-def split_trailers(body: str) -> tuple[str, dict[str, list[str]]]:
-    trailers: dict[str, list[str]] = {"Patch": [], "Needs": [], "New-File": []}
-    for key, value in _TRAILER.findall(body):
-        trailers[key].append(value)
-    return _TRAILER.sub("", body).strip("\n"), trailers
 
 
 def read_file(path: str) -> bytes | None:
@@ -99,11 +112,13 @@ def reorder(text: str, names: Sequence[str]) -> str:
 
 def check(patches: Sequence[Patch]) -> None:
     earlier: set[str] = set()
+    former: set[str] = set()
     owners: dict[str, str] = {}
+    names = {patch.name for patch in patches}
     for patch in patches:
         if patch.name in earlier:
             raise Refusal(f"two patches are named {patch.name}: rename or drop one")
-        for name in set(patch.needs) - earlier:
+        for name in set(patch.needs) - earlier - former:
             raise Refusal(
                 f"{patch.name} needs {name}, which is not before it in the series: "
                 "correct its Needs trailer or the order"
@@ -112,18 +127,33 @@ def check(patches: Sequence[Patch]) -> None:
             if (owner := owners.setdefault(path, patch.name)) != patch.name:
                 raise Refusal(f"{owner} and {patch.name} both add {path}: choose one")
         earlier.add(patch.name)
+        former.update({*patch.formerly} - names)
 
 
 def select(patches: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
     """The named patches and all that they need, in the order of the series."""
-    chosen = {name.removesuffix(".patch") for name in names}
-    for name in chosen - {patch.name for patch in patches}:
+    return closure(patches, named(patches, names))
+
+
+def named(patches: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
+    """The patches that have one of these names, or had it."""
+    wanted = {name.removesuffix(".patch") for name in names}
+    for name in wanted - {n for p in patches for n in (p.name, *p.formerly)}:
         known = ", ".join(patch.name for patch in patches)
         raise Refusal(f"the series has no patch {name}: choose from {known}")
+    return [patch for patch in patches if wanted & {patch.name, *patch.formerly}]
+
+
+def closure(patches: Sequence[Patch], chosen: Iterable[Patch]) -> list[Patch]:
+    """The chosen patches and all that they need, in the order of the series."""
+    wanted = {patch.name for patch in chosen}
+    current = {patch.name for patch in patches}
+    found = []
     for patch in reversed(patches):
-        if patch.name in chosen:
-            chosen.update(patch.needs)
-    return [patch for patch in patches if patch.name in chosen]
+        if patch.name in wanted or wanted.intersection(patch.formerly) - current:
+            wanted.update(patch.needs)
+            found.append(patch)
+    return found[::-1]
 
 
 def contents(patches: Sequence[Patch]) -> dict[str, bytes]:
@@ -174,14 +204,13 @@ def _read_patch(name: str) -> Patch:
     if not subject:
         raise Refusal(f"{ROOT / path} has no Subject line: add one at its top")
     message, *edits = re.split(r"^---\n|^(?=diff --git )", rest, maxsplit=1, flags=re.M)
-    body, trailers = split_trailers(message)
-    for new in trailers["New-File"]:
+    new_files = split_trailers(message)[1]["New-File"]
+    for new in new_files:
         _check_new_file(new, name)
-    return Patch(
+    return Patch.parse(
         name,
         str(subject),
-        body,
-        tuple(trailers["Needs"]),
+        message,
         "".join(edits) if "".join(edits).strip() else "",
-        {new: _require(new, path) for new in trailers["New-File"]},
+        {new: _require(new, path) for new in new_files},
     )

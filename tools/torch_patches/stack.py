@@ -1,60 +1,39 @@
-"""Makes a branch of a PyTorch checkout with one commit per patch, ready for ghstack.
-
-ghstack finds a commit's pull request through trailers that it adds to the message. They
-are carried over when the branch is made again, so that it updates those pull requests.
-"""
+"""Makes a branch of a PyTorch checkout with one commit per patch, ready for ghstack."""
 
 import contextlib
 import email.utils
-import json
-import re
 import tempfile
-import urllib.parse
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from . import install, series
+from . import install, pulls, records, series, upstreaming
 from .apply import edited_paths, whole_diff
 from .errors import Refusal
-from .files import replace_file
 from .git import Git, GitError
+from .records import Record
 from .series import Patch
 
 
-_GHSTACK_TRAILER = re.compile(
-    r"^(?:ghstack-[\w-]+|Pull[- ]Request(?:[- ]resolved)?): .*", re.M
-)
-
-
-@dataclass
-class _Record:
-    """What earlier runs made of a branch. It is kept in the checkout's .git."""
-
-    start: str = ""  # the commit below the stack
-    tree: str = ""  # the files at its top, unless it stopped at a conflict
-    names: dict[str, str] = field(default_factory=dict)  # the patch of each subject
-    trailers: dict[str, list[str]] = field(default_factory=dict)  # ghstack's, by patch
-    format: int = 1
-
-
-def stack(checkout: Path, names: Sequence[str], branch: str) -> list[Patch]:
+def stack(
+    checkout: Path, names: Sequence[str], branch: str, upstream: bool = False
+) -> list[Patch]:
     everything = series.read()
-    patches = series.select(everything, names) if names else everything
+    if upstream:
+        patches, notes = upstreaming.select(everything, names)
+    else:
+        patches, notes = series.select(everything, names) if names else everything, []
     git = _open(checkout, patches)
     author = _author(git)
     branch = git("check-ref-format", "--branch", branch)
-    path = git.internal(f"torch-patches/{urllib.parse.quote(branch, safe='')}.json")
-    record = _Record(**json.loads(path.read_bytes())) if path.exists() else _Record()
-
-    def remember() -> None:
-        path.parent.mkdir(exist_ok=True)
-        replace_file(path, json.dumps(asdict(record), indent=2).encode())
-
-    record.start = _take_over(git, branch, record)
+    stacks = records.read_all(git)
+    record = stacks.setdefault(branch, Record())
+    start = _take_over(git, branch, record)
+    for note in notes:
+        print(note)
+    pulls.carry_over(git, branch, stacks, patches, everything)
+    record.start, record.tree = start, ""
     record.names |= {patch.subject: patch.name for patch in patches}
-    record.tree = ""
-    remember()
+    records.write(records.path(git, branch), record)
     _store_ancestors(git, everything)
     git("switch", "--force-create", branch, record.start)
     mails = [
@@ -63,7 +42,7 @@ def stack(checkout: Path, names: Sequence[str], branch: str) -> list[Patch]:
     ]
     _apply(git, mails)
     record.tree = git("rev-parse", "HEAD^{tree}")
-    remember()
+    records.write(records.path(git, branch), record)
     return patches
 
 
@@ -93,7 +72,7 @@ def _author(git: Git) -> str:
     return email.utils.formataddr((name, address.partition(">")[0]))
 
 
-def _take_over(git: Git, branch: str, record: _Record) -> str:
+def _take_over(git: Git, branch: str, record: Record) -> str:
     """Saves what the branch holds now, and returns the commit to build on."""
     start = git("rev-parse", "HEAD")
     tip = git.resolve(f"refs/heads/{branch}")
@@ -103,15 +82,10 @@ def _take_over(git: Git, branch: str, record: _Record) -> str:
         raise Refusal(
             f"{git.folder} has a branch {branch} already: name another with --branch"
         )
-    bottom, foreign = tip, False
-    for entry in git.paths("log", "--format=%H%n%s%n%b", f"{record.start}..{tip}"):
-        commit, subject, body = entry.split("\n", 2)
-        if name := record.names.get(subject):
-            bottom = git("rev-parse", f"{commit}^")
-            if trailers := _GHSTACK_TRAILER.findall(body):
-                record.trailers[name] = trailers
-        else:
-            foreign = True
+    commits = records.log(git, branch, record)
+    ours = [commit for commit, name, _ in commits if name]
+    bottom = git("rev-parse", f"{ours[-1]}^") if ours else tip
+    foreign = len(ours) < len(commits)
     if tip != record.start and (
         foreign or git.resolve(f"{tip}^{{tree}}") != record.tree
     ):

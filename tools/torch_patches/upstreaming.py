@@ -1,0 +1,46 @@
+"""Chooses the patches that can be sent to PyTorch."""
+
+from collections.abc import Sequence
+
+from . import series
+from .errors import Refusal
+from .series import Patch
+
+
+def select(
+    patches: Sequence[Patch], names: Sequence[str]
+) -> tuple[list[Patch], list[str]]:
+    """The patches for upstream, and a line about each that was wanted but cannot go."""
+    obstacles = {p.name: why for p in patches if (why := _obstacle(patches, p))}
+    if names:
+        wanted = []
+        for name in names:
+            found = series.named(patches, [name])
+            blocked = [patch.name for patch in found if patch.name in obstacles]
+            if name.removesuffix(".patch") in blocked or len(blocked) == len(found):
+                raise Refusal(
+                    f"{blocked[0]} {obstacles[blocked[0]]}: leave it out, or drop "
+                    "--upstream"
+                )
+            wanted += found
+    else:
+        wanted = [patch for patch in patches if patch.upstream == "yes"]
+    chosen = series.closure(patches, [p for p in wanted if p.name not in obstacles])
+    if not chosen:
+        raise Refusal(
+            "no patch has `Upstream: yes` and needs only such patches: drop --upstream"
+        )
+    left_out = dict.fromkeys(p.name for p in wanted if p.name in obstacles)
+    return chosen, [f"Left out {name}, which {obstacles[name]}." for name in left_out]
+
+
+def _obstacle(patches: Sequence[Patch], patch: Patch) -> str | None:
+    for needed in reversed(series.closure(patches, [patch])):
+        if needed.upstream != "yes":
+            reason = (
+                needed.upstream.removeprefix("no,").strip() or "no Upstream trailer"
+            )
+            if needed is patch:
+                return f"is not for upstream ({reason})"
+            return f"needs {needed.name}, and that is not for upstream ({reason})"
+    return None
