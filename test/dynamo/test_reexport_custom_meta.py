@@ -1,17 +1,25 @@
 # Owner(s): ["oncall: export"]
 
-from reexport_utils import Stateful
-
 import torch
 from torch._dynamo.test_case import run_tests, TestCase
 from torch.export import export
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 
 
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("kept", torch.randn(3))
+        self.scale = torch.randn(3)
+
+    def forward(self, x):
+        return (x.relu() + self.kept) * self.scale.to(x.device)
+
+
 class TestCustomMetadata(TestCase):
     def test_each_node_keeps_its_own(self, device):
         x = torch.randn(4, 3, device=device)
-        ep = export(Stateful().to(device), (x,))
+        ep = export(Model().to(device), (x,))
         for node in ep.graph.nodes:
             node.meta["custom"] = {"origin": str(node.target)}
         for strict in (True, False):

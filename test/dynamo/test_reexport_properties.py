@@ -5,7 +5,7 @@ import os
 import pickle
 
 from hypothesis import given, HealthCheck, seed, settings, strategies as st
-from reexport_utils import REFUSAL, reloaded
+from reexport_utils import AUTO, REFUSAL, reloaded
 
 import torch
 from torch._dynamo.exc import UserError
@@ -92,9 +92,13 @@ class TestReexportProperties(TestCase):
         return lengths
 
     def check(self, device, condition, trips):
-        model = module = Model(condition).to(device)
+        model = Model(condition).to(device)
         args = torch.randn(8, 2, device=device), {"it's": torch.randn(4, device=device)}
-        before = None
+        # The first export is as dynamic as it can be, so every later one has a set of
+        # lengths to be compared with.
+        spec = AUTO, {"it's": AUTO}
+        module = export(model, args, dynamic_shapes=spec).module()
+        before, compared = self.accepted(module, model, device), 0
         for shapes, strict, steps, how, wrap in trips:
             x_shape, d_shape = SHAPES[shapes]()
             spec = (x_shape, {"it's": d_shape})
@@ -117,10 +121,13 @@ class TestReexportProperties(TestCase):
             module = COPIES[how](ep)
             after = self.accepted(module, model, device)
             self.assertIn((8, 4), after)
-            self.assertLessEqual(after, before or after)
-            before = after
+            self.assertLessEqual(after, before)
+            before, compared = after, compared + 1
+        return compared
 
-    def test_pin_chain_equals_eager_or_refuses(self, device):
+    def test_chain_of_exports_never_accepts_more(self, device):
+        compared = []
+
         @seed(0)
         @settings(
             max_examples=EXAMPLES,
@@ -129,12 +136,14 @@ class TestReexportProperties(TestCase):
             suppress_health_check=list(HealthCheck),
         )
         @given(
-            st.sampled_from(list(CONDITIONS)), st.lists(TRIPS, min_size=2, max_size=3)
+            st.sampled_from(list(CONDITIONS)), st.lists(TRIPS, min_size=1, max_size=2)
         )
         def run(condition, trips):
-            self.check(device, condition, trips)
+            compared.append(self.check(device, condition, trips))
 
         run()
+        # An export may raise for a range that is too wide, but most must succeed.
+        self.assertGreater(sum(compared), len(compared) // 2)
 
 
 instantiate_device_type_tests(

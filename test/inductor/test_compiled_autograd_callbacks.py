@@ -147,15 +147,23 @@ def train_on_rank(rank, store, wrapper):
     else:
         torch._dynamo.config.optimize_ddp = "python_reducer"
         model = torch.nn.parallel.DistributedDataParallel(model)
+    runs = []
+
+    def compiler(gm):
+        fn = torch.compile(gm, backend="aot_eager")
+        return lambda *args: runs.append(gm) or fn(*args)
+
     for batches in torch.randn(2, 2, 3, 4):
         reference(batches).square().mean().backward()
         loss = model(batches[rank]).square().mean()
-        with compiled():
+        with compiled_autograd._enable(compiler):
             loss.backward()
         grads = [p.grad for p in model.parameters()]
         if wrapper == "fsdp2":
             grads = [grad.full_tensor() for grad in grads]
         torch.testing.assert_close(grads, [p.grad for p in reference.parameters()])
+    torch.testing.assert_close(len(runs), 2)
+    torch.testing.assert_close(counters["stats"]["unique_graphs"] > 0, True)
     dist.destroy_process_group()
 
 

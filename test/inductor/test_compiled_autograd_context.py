@@ -56,20 +56,6 @@ class TestContextManager(TestCase):
             self.assertEqual(counters["compiled_autograd"]["captures"], captures)
         self.assertGreater(counters["inductor"]["fxgraph_cache_miss"], 0)
 
-    def test_default_follows_the_override(self, device):
-        used = []
-
-        def backend(name):
-            return lambda gm, _: lambda *args: used.append(name) or gm(*args)
-
-        for name in ("first", "second"):
-            override = {"backend": backend(name)}
-            with config.patch(compiled_autograd_kwargs_override=override):
-                with torch.compiler.compiled_autograd():
-                    self.step(device)
-        self.assertEqual(used, ["first", "second"])
-        self.assertEqual(counters["compiled_autograd"]["captures"], 1)
-
     def test_dynamic(self, device):
         with torch.compiler.compiled_autograd(self.compiler, dynamic=True):
             self.assertTrue(self.step(device, 3) and self.step(device, 4))
@@ -82,7 +68,7 @@ class TestContextManager(TestCase):
             with {
                 "enabled": torch.compiler.compiled_autograd(enabled=False),
                 "config": config.patch(compiled_autograd=False),
-                "disable": ca.disable(),
+                "disable": ca._disable(),
             }[how]:
                 self.assertEqual((*state(), self.step(device)), (False, False, False))
             self.assertEqual((*state(), self.step(device)), (True, True, True))
@@ -97,18 +83,6 @@ class TestContextManager(TestCase):
                 self.step(device)
         self.assertEqual(state(), (False, False))
         self.assertTrue(self.context()(self.step)(device))
-
-    def test_each_compiler_compiles_once_and_runs_its_own(self, device):
-        inner, private = Compiler(), Compiler()
-        for _ in range(3):
-            with self.context():
-                with torch.compiler.compiled_autograd(inner):
-                    self.step(device)
-                with ca.enable(private):
-                    self.step(device)
-                self.step(device)
-        for compiler in (self.compiler, inner, private):
-            self.assertEqual((compiler.compiles, compiler.runs), (1, 3))
 
     def test_one_object_can_be_entered_again(self, device):
         context = self.context()

@@ -91,7 +91,7 @@ class TestDeviceThreads(TestCase):
         cls.process = process
         cls.addClassCleanup(process.shutdown)
 
-    def test_context_in_a_hook(self):
+    def test_pin_context_in_a_hook(self):
         self.assertEqual(self.process.submit(context_in_a_hook).result(), (True, True))
 
     def test_hook_of_a_fallback_sees_the_context(self):

@@ -18,7 +18,7 @@ class Cube(torch.autograd.Function):
 
 
 class TestVjp(TestCase):
-    def test_vjp_is_the_formula(self, device):
+    def test_vjp_instead_of_backward(self, device):
         x = torch.randn(3, device=device, requires_grad=True)
         with compiled_autograd._enable(
             torch.compile(backend="aot_eager", fullgraph=True)

@@ -1,6 +1,7 @@
 # Owner(s): ["module: inductor"]
 
 import sys
+import traceback
 
 import torch
 from torch._inductor.test_case import run_tests, TestCase
@@ -37,14 +38,20 @@ library.impl("thrice", by_hand, "CUDA")
 library.impl("thrice", torch.empty_like, "Meta")
 
 
-def called_functions(fn, *args):
-    names = []
-    sys.setprofile(lambda frame, *_: names.append(frame.f_code.co_name))
+def python_callers_of_the_kernel(fn, x):
+    """The files of the Python frames on the stack while the kernel of twice() runs."""
+    files = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code is twice._init_fn.__code__:
+            files.extend(f.f_code.co_filename for f, _ in traceback.walk_stack(frame))
+
+    sys.setprofile(note)
     try:
-        fn(*args)
+        fn(x)
     finally:
         sys.setprofile(None)
-    return names
+    return files
 
 
 class TestCustomOpCall(TestCase):
@@ -53,9 +60,11 @@ class TestCustomOpCall(TestCase):
         compiled = torch.compile(lambda x: twice(x.sin()), fullgraph=True)
         self.assertEqual(compiled(x), x.sin() * 2)
         self.assertEqual(torch.autograd.grad(compiled(x).sum(), x)[0], x.cos() * 2)
-        names = called_functions(compiled, x)
-        self.assertIn("twice", names)
-        self.assertNotIn("autograd_impl", names)
+        autograd_kernel = torch._library.autograd.__file__
+        self.assertIn(autograd_kernel, python_callers_of_the_kernel(twice, x))
+        callers = python_callers_of_the_kernel(compiled, x)
+        self.assertIn(__file__, callers)
+        self.assertNotIn(autograd_kernel, callers)
 
     def test_pin_each_body_has_the_state_that_it_has_in_eager(self, device):
         x = torch.randn(4, device=device)

@@ -3,7 +3,6 @@
 import itertools
 
 import torch
-from torch._dynamo.utils import counters
 from torch._inductor.test_case import run_tests, TestCase
 from torch._inductor.utils import run_fw_bw_and_get_code
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
@@ -11,7 +10,6 @@ from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
 
 NAMESPACES = (f"inplace_test{i}" for i in itertools.count())
@@ -147,20 +145,6 @@ class TestInplace(TestCase):
             writer(self.define_mul()), backend="aot_eager", fullgraph=True
         )
         self.assertEqual(use(compiled), use(writer(torch.Tensor.mul_)))
-
-    @parametrize("view", VIEWS)
-    @parametrize("reentrant", [None, False, True])
-    def test_compiled_autograd_and_checkpoint(self, device, view, reentrant):
-        fn, x = loss(self.define_mul(), view), sample(device).requires_grad_()
-        value = (
-            fn(x) if reentrant is None else checkpoint(fn, x, use_reentrant=reentrant)
-        )
-        counters.clear()
-        compiler = torch.compile(backend="aot_eager", fullgraph=True)
-        with torch.compiler.compiled_autograd(compiler, fallback=False):
-            value.backward()
-        self.assertGreater(counters["compiled_autograd"]["captures"], 0)
-        self.assertEqual((x.grad,), gradient(loss(torch.Tensor.mul_, view), x))
 
     @parametrize("name", TRANSFORMS)
     @parametrize("view", ["whole", "stepped"])

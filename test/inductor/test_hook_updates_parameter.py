@@ -1,9 +1,12 @@
 # Owner(s): ["module: inductor"]
 
 import copy
+from contextlib import nullcontext
 
 import torch
 from torch import nn
+from torch._dynamo.compiled_autograd import _enable
+from torch._dynamo.utils import counters
 from torch._inductor.test_case import run_tests, TestCase
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import parametrize
@@ -29,11 +32,12 @@ class TestHookUpdatesParameter(TestCase):
                 parameter.register_post_accumulate_grad_hook(sgd)
             for batch in batches:
                 loss = net(batch).square().sum()
-                with torch.compiler.compiled_autograd(compiler, enabled=enabled):
+                with _enable(compiler, dynamic=False) if enabled else nullcontext():
                     loss.backward()
             return net.state_dict()
 
         self.assertEqual(train(enabled=True), train(enabled=False))
+        self.assertEqual(counters["stats"]["unique_graphs"], 1)
 
 
 instantiate_device_type_tests(

@@ -48,7 +48,7 @@ def find_aliased_args(
         group = [
             arg
             for arg in group
-            if arg.mutated or any(_may_overlap(arg.tensor, m.tensor) for m in mutated)
+            if arg.mutated or any(may_overlap(arg.tensor, m.tensor) for m in mutated)
         ]
         bases = [arg.base for arg in group]
         common = next((b for b in bases if all(_covers(b, arg) for arg in group)), None)
@@ -86,48 +86,46 @@ def _tensor_args(
 def _interfere(mutated: Argument, other: Argument) -> bool:
     if other.mutated and other.base is not mutated.base:
         # Each base is written back whole, over the update of the other.
-        return _may_overlap(mutated.base, other.base)
-    return _may_overlap(mutated.tensor, other.tensor)
+        return may_overlap(mutated.base, other.base)
+    return may_overlap(mutated.tensor, other.tensor)
 
 
-def _holds(condition: Any) -> bool:
+def holds(condition: Any) -> bool:
     # symbolic_shapes imports sympy, which `import torch` must not.
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return guard_or_false(condition)
 
 
-def _extent(t: Tensor) -> tuple[IntLikeType, IntLikeType]:
+def storage_extent(t: Tensor) -> tuple[IntLikeType, IntLikeType]:
     """The first byte of a tensor in its storage, and the one after its last."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(t.size(), t.stride()))
     start = t.storage_offset() * t.element_size()
     return start, start + span * t.element_size()
 
 
-def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
-    if _holds(a.numel() * b.numel() == 0):
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    (a_start, a_end), (b_start, b_end) = storage_extent(a), storage_extent(b)
+    if holds(a.numel() * b.numel() == 0):
         return False
-    if _holds(a_end <= b_start) or _holds(b_end <= a_start):
+    if holds(a_end <= b_start) or holds(b_end <= a_start):
         return False
     return a.dtype != b.dtype or not any(_interleave(a, b, row) for row in a.stride())
 
 
 def _interleave(a: Tensor, b: Tensor, row: IntLikeType) -> bool:
     """Whether they take different columns of the storage, cut into rows of this length."""
-    if not _holds(row > 1):
+    if not holds(row > 1):
         return False
     a_width, b_width = (
         1
         + sum(
-            (n - 1) * s
-            for n, s in zip(t.size(), t.stride())
-            if not _holds(s % row == 0)
+            (n - 1) * s for n, s in zip(t.size(), t.stride()) if not holds(s % row == 0)
         )
         for t in (a, b)
     )
     gap = (b.storage_offset() - a.storage_offset()) % row
-    return _holds(a_width <= gap) and _holds(gap + b_width <= row)
+    return holds(a_width <= gap) and holds(gap + b_width <= row)
 
 
 def _covers(base: Tensor, arg: Argument) -> bool:
@@ -137,9 +135,12 @@ def _covers(base: Tensor, arg: Argument) -> bool:
         return False
     if base is arg.base or (base.dim() == arg.base.dim() and is_alias(base, arg.base)):
         return True
-    (start, end), (arg_start, arg_end) = _extent(base), _extent(arg.tensor)
+    (start, end), (arg_start, arg_end) = (
+        storage_extent(base),
+        storage_extent(arg.tensor),
+    )
     return (
         is_non_overlapping_and_dense_or_false(base)
-        and _holds(start <= arg_start)
-        and _holds(arg_end <= end)
+        and holds(start <= arg_start)
+        and holds(arg_end <= end)
     )

@@ -48,6 +48,14 @@ PLAIN_TYPES = frozenset(
 )
 
 
+# For the checks that earlier releases did not make, which a working program may now fail.
+_OPT_OUT = (
+    ". The graph was exported under this condition, and may be wrong without it. Earlier "
+    "releases did not check it here. Export with inputs and dynamic_shapes that cover "
+    "this call, or set `module.validate_inputs = False` to skip the input checks."
+)
+
+
 class Check(NamedTuple):
     # See Note [Guards name inputs by flat index]. The value that the input i had at
     # export is constants[i], so that no text of the user's becomes code.
@@ -112,14 +120,15 @@ def make_input_checks(ep: "ExportedProgram", exact: bool) -> InputChecks:
         if isinstance(value, (int, float, str)):
             constants[i] = value
         for condition, text in _value_checks(i, names[i], value, exact):
-            checks.append(Check(condition, f"Guard failed: {text}"))
+            is_new = exact or not condition.startswith(flat_source(i))
+            checks.append(Check(condition, f"Guard failed: {text}{_OPT_OUT * is_new}"))
 
     guards = _get_input_guards_for_graph(nodes, ep.range_constraints) + ep._guards_code
     if exact:
         guards += _derived_dim_guards(nodes)
     for guard in dict.fromkeys(guards):
         text = _without_parentheses(rename_inputs(guard, names.__getitem__))
-        checks.append(Check(guard, f"Guard failed: {text}"))
+        checks.append(Check(guard, f"Guard failed: {text}{_OPT_OUT * exact}"))
     return InputChecks(checks, constants, len(nodes))
 
 

@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Generator
 from typing import Any
 
-import torch
+from torch.fx import GraphModule, Interpreter
 
 from ._retrace import interpreted
 
@@ -43,22 +43,21 @@ class NestedStacks:
             stack[self.keys[key]] = (path, cls)
         return stack
 
-
-@contextlib.contextmanager
-def interpreted_under(
-    module: torch.fx.GraphModule, stacks: NestedStacks
-) -> Generator[None, None, None]:
-    """In here, a call of the module traces its nodes with their stacks nested."""
-    graphs = (m.graph for m in module.modules() if isinstance(m, torch.fx.GraphModule))
-    metas = {node: node.meta for graph in graphs for node in graph.nodes}
-    try:
-        for node, meta in metas.items():
-            inner = meta.get("nn_module_stack") if node.op == "call_function" else None
-            node.meta = {**meta, "nn_module_stack": stacks.nest(inner)}
-        interpreter = torch.fx.Interpreter(module)
-        interpreter.extra_traceback = False
-        with interpreted(interpreter):
-            yield
-    finally:
-        for node, meta in metas.items():
-            node.meta = meta
+    @contextlib.contextmanager
+    def applied_to(self, module: GraphModule) -> Generator[None, None, None]:
+        """In here, a call of the module traces its nodes with their stacks nested."""
+        graphs = (m.graph for m in module.modules() if isinstance(m, GraphModule))
+        metas = {node: node.meta for graph in graphs for node in graph.nodes}
+        try:
+            for node, meta in metas.items():
+                inner = (
+                    meta.get("nn_module_stack") if node.op == "call_function" else None
+                )
+                node.meta = {**meta, "nn_module_stack": self.nest(inner)}
+            interpreter = Interpreter(module)
+            interpreter.extra_traceback = False
+            with interpreted(interpreter):
+                yield
+        finally:
+            for node, meta in metas.items():
+                node.meta = meta

@@ -18,6 +18,7 @@ A backward takes this path:
     segments          one graph for all segments with the same code
     executor          runs them
     tracing           has Dynamo compile a segment whole, or say what must be a step
+    loops             whether it needs capture_scalar_outputs
     reducers          which gradients DDP is waiting for
     ddp_steps         tells it of each
     untraced          calls the user's code in a step

@@ -15,6 +15,7 @@ from ..eval_frame import OptimizedModule
 from .calls import is_python
 from .dispatch import Run
 from .fallback import NotCompiled
+from .loops import needs_scalar_outputs
 from .scope import CompilerFn, Scope
 from .tracing import Failed, Request
 
@@ -83,6 +84,7 @@ class CompiledVersions:
         # GraphModule puts the stubs of its subgraphs back.
         for module in graph.modules():
             _LazyGraphModule.force_recompile(module)  # type: ignore[arg-type]
+        self._needs_scalar_outputs = needs_scalar_outputs(graph)
         # Bounded, as a loop may well make a new compiler for each step.
         self._own: deque[Version] = deque(maxlen=8)
 
@@ -105,6 +107,7 @@ class CompiledVersions:
         version, will_raise = self.get(compiler_fn), False
         if not (version.failure and run.may_fall_back):
             request.draws_as_eager = version.draws_as_eager
+            request.scalar_outputs = self._needs_scalar_outputs
             run.request = request
             try:
                 return version.fn(*args)

@@ -2,26 +2,31 @@
 Starts a backward in the C++ engine, either eagerly or with compiled autograd.
 
 Note [Compiled autograd scopes]
-The C++ engine chooses between eager and compiled autograd by one switch for the whole
-process, which each backward reads as it starts, without the GIL. To let every thread
-and task choose for itself, entering a scope only sets a context variable, and the
-switch stays off except while one compiled backward is starting:
+A scope is one entry into a context that turns compiled autograd on or off. It is kept in
+a context variable, so that each thread and asyncio task has its own. But the C++ engine
+has one switch for the whole process, set_autograd_compiler(), which each backward reads
+as it starts. So the switch is normally off. A backward whose scope asks for compiled
+autograd turns it on just before calling the engine, and take_over() turns it off as soon
+as the engine calls back into Python. A backward that starts after that, in a hook or on
+another thread, runs eagerly.
+
+A KeyboardInterrupt can be raised after any call, even in a `finally` block. So
+Run.close() is idempotent, and is called twice.
+
+Note [Compiled autograd and threads]
+The engine reads the switch without the GIL, so a backward on another thread could read it
+in the short time that it is on. These steps prevent that:
 
 1. Every backward adds its thread to `_threads_in_backward`, and then waits for
    `_switch_lock` if that is held.
-2. A backward that wants to be compiled takes the lock, and then looks for other
-   threads there. One that it does not see will wait in step 1, so if it sees none, it
-   can turn the switch on. If it sees one, it runs eagerly. It must not wait, as the
-   other may be waiting for it in a collective.
-3. As soon as the engine calls back into Python, the switch has been read, so it goes
-   off and the lock is released. No user code runs under the lock, and a backward
-   that is started from now on, by this one or by another thread, is eager.
+2. A backward that wants to be compiled takes the lock, and then looks for other threads
+   in that dict. A thread that it does not see will wait in step 1, so if it sees none,
+   it can turn the switch on. If it sees one, it runs eagerly. It must not wait, since
+   the other thread may be waiting for it in a collective.
+3. take_over() releases the lock as it turns the switch off, so no user code runs under
+   the lock.
 
-A KeyboardInterrupt can be raised after any call, in a `finally` block too. So nothing
-here keeps a flag for what it holds: Run.close() asks the lock, can be repeated, and is
-called twice.
-
-This is apart from compiled_autograd.py because Dynamo inlines that module.
+This is separate from compiled_autograd.py because Dynamo inlines that module.
 """
 
 import functools
@@ -77,6 +82,7 @@ class Run:
     intact = True
     # See Note [A graph task for a compiled backward]
     has_task = False
+    # Whether it was started on one of the engine's device threads.
     is_on_worker = False
     # What the capture is working on.
     capturing = ""
@@ -213,7 +219,7 @@ _run: Run | None = None
 
 
 def run_backward(engine: Any, args: Any, kwargs: Any) -> Any:
-    """Takes each backward that starts in a scope, once its thread is listed."""
+    """Runs a backward that starts inside a scope, compiled or eagerly."""
     if (run := own_run()) is not None:
         if run.run_nested is not None:
             return run.run_nested(run, args, kwargs)

@@ -50,6 +50,8 @@ class Request:
     overrides_fullgraph: bool = False
     # Whether Inductor is to draw random numbers with eager's kernels.
     draws_as_eager: bool = False
+    # Whether Dynamo is to trace ops whose results depend on data, such as item().
+    scalar_outputs: bool = False
     touched_grad: bool = False
 
 
@@ -90,6 +92,8 @@ def as_requested(frame: Any, fullgraph: bool) -> Generator[None]:
                 stack.enter_context(torch._inductor.config.patch(fallback_random=True))
             if is_first or _is_graph(code.co_filename):
                 stack.enter_context(_bounded_fusions())
+            if request.scalar_outputs and (is_first or _is_graph(code.co_filename)):
+                stack.enter_context(_scalar_outputs())
             if is_first:
                 stack.enter_context(_dynamic_sizes(request, run.scope))
                 stack.enter_context(_whole(request, fullgraph))
@@ -171,6 +175,12 @@ def _bounded_fusions() -> Any:
     settings: Any = torch._inductor.config
     ratio = settings.max_fusion_allocation_ratio
     return settings.patch(max_fusion_allocation_ratio=0.05 if ratio is None else ratio)
+
+
+def _scalar_outputs() -> Any:
+    return config.patch(  # type: ignore[attr-defined]
+        capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
+    )
 
 
 def _is_graph(filename: str) -> bool:
