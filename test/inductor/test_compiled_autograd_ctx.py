@@ -90,6 +90,21 @@ class TestBackwardContext(TestCase):
         self.check(device, self.identity(kind, backward, lambda ctx, x: None), compiler)
 
     @every_kind
+    def test_counter_that_starts_absent(self, device, kind):
+        def backward(ctx, grad):
+            ctx.calls = getattr(ctx, "calls", 0) + 1
+            return grad * ctx.calls
+
+        op = self.identity(kind, backward, lambda ctx, x: None)
+        x = torch.ones((), device=device, requires_grad=True)
+        y = op(x)
+        # Unlike backward(), grad() is the same graph each time.
+        with compiled_autograd._enable(COMPILERS["fullgraph"]):
+            grads = [torch.autograd.grad(y, x, retain_graph=True)[0] for _ in range(3)]
+        self.assertEqual([grad.item() for grad in grads], [1, 2, 3])
+        self.assertEqual(counters["compiled_autograd"]["captures"], 1)
+
+    @every_kind
     @parametrize("compiler", COMPILERS)
     def test_del(self, device, kind, compiler):
         def setup(ctx, x):

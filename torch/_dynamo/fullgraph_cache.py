@@ -1,15 +1,17 @@
 """
-Keeps what Dynamo decided under fullgraph=False from answering a fullgraph=True call.
+Keeps a fullgraph=True call from reusing what Dynamo did under fullgraph=False.
 
 Note [One cache for both fullgraph modes]
-Both modes share the state of a code object, so that a frame that is one graph either way
-is compiled once. What holds in one mode only must be kept from the other:
+Both modes share the cache of a code object, so that a frame without graph breaks is
+compiled once. Two results are valid for one mode only:
 
-- Compiled code that has a graph break gets a guard on the mode.
-- A frame that Dynamo gives up on (a break in a loop, no ops, too many recompiles) is
-  marked in its code object, after which C++ never calls Dynamo for it. Nothing is
-  cheaper, and so we do that as long as no fullgraph=True wrapper starts at that code.
-  Once one does, the mark is removed, and the verdict is kept for fullgraph=False alone.
+- Compiled code that has a graph break. It gets a guard on the mode.
+- The decision to stop compiling a frame, because it has a graph break in a loop, has no
+  ops, or has hit the recompile limit. Dynamo stores that as the code object's
+  FrameExecStrategy, and C++ then never calls Dynamo for the frame, in either mode. That
+  is the fastest way to skip a frame, so it is kept until a fullgraph=True wrapper of
+  the code is created. The strategy is then reset, and this module applies the decision
+  to fullgraph=False calls only.
 """
 
 import dataclasses
@@ -44,13 +46,13 @@ from .utils import ExactWeakKeyDictionary
 
 _RAN_BEFORE = (
     "\n\nThis function has already run with fullgraph=False. Earlier releases of PyTorch "
-    "reused that result here and ran it in pieces, so this call only ever worked by "
-    "luck of the order of calls. Remove the graph break, or pass fullgraph=False."
+    "reused that result for this call, graph breaks included, and did not raise. Remove "
+    "the graph break, or pass fullgraph=False to keep the old behavior."
 )
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
-# The code at which some fullgraph=True wrapper starts. The wrappers outlive reset().
+# The code objects that a fullgraph=True wrapper enters first. Kept across reset().
 _entry_codes = ExactWeakKeyDictionary()
 
 
@@ -73,17 +75,17 @@ def explain(error: Unsupported, code: CodeType) -> None:
 
 
 def recall(code: CodeType, cache_entry: CacheEntry | None) -> ConvertFrameReturn | None:
-    """The verdict on a frame that hit the recompile limit, while its entries last."""
+    """The earlier result for a frame that hit the recompile limit and still has entries."""
     result = _context(code).get("given_up")
     if result is None or _is_skip(result) or cache_entry is None:
         return None
-    return result if _shares_verdicts() else None
+    return result if _is_shared_partial_mode() else None
 
 
 def confine(result: ConvertFrameReturn, frame: DynamoFrameType) -> ConvertFrameReturn:
-    """Keeps a verdict that gives up on a frame from hiding it from the other mode."""
+    """Limits a decision to stop compiling a frame to fullgraph=False, where needed."""
     if (
-        not _shares_verdicts()
+        not _is_shared_partial_mode()
         or not result.apply_to_code
         or result.frame_exec_strategy.cur_action == FrameAction.DEFAULT
     ):
@@ -99,8 +101,8 @@ def confine(result: ConvertFrameReturn, frame: DynamoFrameType) -> ConvertFrameR
     return dataclasses.replace(result, apply_to_code=False)
 
 
-def _shares_verdicts() -> bool:
-    # An isolated region keeps its own marks, and has one mode.
+def _is_shared_partial_mode() -> bool:
+    # An isolated region keeps its own FrameExecStrategy, and has one mode.
     return not dynamo_tls.fullgraph and get_eval_frame_isolate_recompiles_id() < 0
 
 

@@ -5,8 +5,8 @@ Note [Aliased arguments of a mutating op]
 The functional form of a mutating op runs the op on clones. If two arguments overlap and
 one is mutated, the op sees its own writes through the other, so they must be rebuilt as
 views of one clone. auto_functionalized_v2 does that for the mutated views of one base.
-Here we extend it to read-only arguments, and to aliases that autograd does not record as
-views: detach() makes those, and so does unpacking a saved tensor.
+This module extends it to read-only arguments, and to aliases that autograd does not
+record as views, which come from detach() and from unpacking a saved tensor.
 """
 
 from collections import defaultdict
@@ -23,16 +23,19 @@ from torch.types import IntLikeType
 @dataclass
 class Argument:
     name: str
-    index: int | None  # in a list
+    index: int | None  # its position, if the argument is a list
     tensor: Tensor
     mutated: bool
-    base: Tensor  # what to rebuild it from
+    base: Tensor  # the tensor of which it is rebuilt as a view
 
 
 def find_aliased_args(
     op: torch._ops.OpOverload, kwargs: dict[str, Any]
 ) -> list[Argument]:
-    """The arguments that are only right as views of one clone, each with that base."""
+    """
+    Returns the arguments that must be rebuilt as views of one clone, each with `base`
+    set to the tensor to clone. Raises if they have no common base.
+    """
     by_storage: dict[int, list[Argument]] = defaultdict(list)
     for arg in _tensor_args(op, kwargs):
         # A functional tensor's storage is that of the tensor that it wraps.
@@ -85,20 +88,20 @@ def _tensor_args(
 
 def _interfere(mutated: Argument, other: Argument) -> bool:
     if other.mutated and other.base is not mutated.base:
-        # Each base is written back whole, over the update of the other.
+        # Each base is written back in full, which would overwrite the other's update.
         return may_overlap(mutated.base, other.base)
     return may_overlap(mutated.tensor, other.tensor)
 
 
 def holds(condition: Any) -> bool:
-    # symbolic_shapes imports sympy, which `import torch` must not.
+    # Deferred because symbolic_shapes imports sympy, which `import torch` must not.
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return guard_or_false(condition)
 
 
 def storage_extent(t: Tensor) -> tuple[IntLikeType, IntLikeType]:
-    """The first byte of a tensor in its storage, and the one after its last."""
+    """Returns the range of bytes [start, end) that a tensor spans in its storage."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(t.size(), t.stride()))
     start = t.storage_offset() * t.element_size()
     return start, start + span * t.element_size()
@@ -114,7 +117,10 @@ def may_overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _interleave(a: Tensor, b: Tensor, row: IntLikeType) -> bool:
-    """Whether they take different columns of the storage, cut into rows of this length."""
+    """
+    Whether a and b occupy disjoint columns when their storage is viewed as a matrix
+    with rows of length `row`.
+    """
     if not holds(row > 1):
         return False
     a_width, b_width = (

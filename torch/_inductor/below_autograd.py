@@ -1,9 +1,10 @@
 """
-Spares the custom ops in a compiled graph their autograd kernel.
+Skips the Python autograd kernel of the custom ops in an Inductor graph.
 
-That kernel is Python. In a compiled graph, which never records autograd, all it does is
-turn autograd off and dispatch again, and that takes about as long as a small op does.
-Turning autograd off once, around the graph, gives each op's body the same state.
+Compiled code never records an autograd graph. So all that this kernel does there is
+enter _AutoDispatchBelowAutograd and redispatch, which takes about as long as a small
+op. Entering that guard once, around the whole graph, gives each op's implementation the
+same dispatch state.
 """
 
 import functools
@@ -17,7 +18,9 @@ from torch._ops import HigherOrderOperator, OpOverload
 
 
 def should_run_below_autograd(module: Any) -> bool:
-    """Whether it has an op of torch.library.custom_op, and none that may use autograd."""
+    """
+    Whether the graph calls a torch.library.custom_op, and no op that may use autograd.
+    """
     found = False
     for node in module.graph.nodes:
         op = node.target
@@ -26,7 +29,7 @@ def should_run_below_autograd(module: Any) -> bool:
         if isinstance(op, HigherOrderOperator):
             return False
         if isinstance(op, OpOverload) and not is_builtin(op):
-            # A kernel that is registered by hand runs with autograd on.
+            # A kernel that was not registered by custom_op expects autograd to be on.
             if _maybe_get_opdef(op) is None:
                 return False
             found = True

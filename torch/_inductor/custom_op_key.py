@@ -1,8 +1,9 @@
 """
-What a cache key has to say about the custom ops in a graph.
+Describes the custom ops in a graph, for the compile cache keys.
 
-The code of a graph only names an op. For PyTorch's own ops that is enough, as every key
-holds a hash of PyTorch's source. Any other op may be redefined under the same name.
+The code of a graph contains only an op's name. For PyTorch's own ops that is enough,
+because every key includes a hash of PyTorch's source. Any other op may be redefined
+under the same name.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
 
 
-# An op of PyTorch's in another namespace counts as custom, which costs only time.
+# A PyTorch op whose namespace is missing here counts as custom. That only costs time.
 _TORCH_NAMESPACES = {
     "_c10d_functional",
     "_c10d_functional_autograd",
@@ -56,14 +57,17 @@ def is_custom(op: OpOverload) -> bool:
 
 
 def nodes_of(gm: torch.nn.Module) -> Iterator[Node]:
-    """Those of its subgraphs too."""
+    """Yields the nodes of `gm` and of all its subgraphs."""
     for module in gm.modules():
         if isinstance(module, GraphModule):
             yield from module.graph.nodes
 
 
 def custom_ops_of(node: Node) -> list[OpOverload]:
-    """The custom ops that a node may call, as its target or through auto_functionalized."""
+    """
+    Returns the custom ops that a node may call, as its target or as an argument of a
+    HOP such as auto_functionalized.
+    """
     found = []
     is_hop = isinstance(node.target, HigherOrderOperator)
     for op in node.args if is_hop else (node.target,):
@@ -80,9 +84,9 @@ def results_of(node: Node) -> list[Any]:
 
 def custom_op_details(gm: GraphModule) -> list[object]:
     """
-    For each call of a custom op, what the compiler knows of the op. The fake kernel is
-    represented by its results, which shows a change to anything that it calls or reads.
-    The real kernel is looked up when the compiled code runs.
+    Returns what the compiler knows about each call of a custom op. The fake kernel is
+    represented by its outputs, which also reflect a change to anything that it calls or
+    reads. The real kernel is left out, since compiled code looks it up at run time.
     """
     details: list[object] = []
     for node in nodes_of(gm):
@@ -104,7 +108,7 @@ def _describe_result(value: object) -> object:
             return str(kind), *value.shape
         bits = value.is_conj(), value.is_neg()
         return str(kind), bits, *value.shape, *value.stride(), value.storage_offset()
-    # The pickler of a key reduces a SymInt to what is stable in it.
+    # FxGraphCachePickler reduces a SymInt to a form that is stable across processes.
     if isinstance(value, (torch.SymInt, int, float, complex)):
         return value
     if isinstance(value, (torch.SymFloat, torch.SymBool)):

@@ -1,9 +1,9 @@
 """
-Bounds what a fused kernel allocates. See config.max_fusion_allocation_ratio.
+Limits the memory that a fused kernel allocates. See config.max_fusion_allocation_ratio.
 
-A kernel allocates all of its results before it frees any of its inputs. So if the
-pointwise work of many layers is one kernel, all their results are alive beside all their
-inputs, though unfused each layer would have freed its own before the next one began.
+A kernel allocates all of its outputs before it frees any of its inputs. So if the
+pointwise work of many layers is fused into one kernel, all their outputs and inputs are
+alive at once. Unfused, each layer would have freed its tensors before the next began.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from .scheduler import BaseSchedulerNode
 
 
-# A kernel may always write this many times its largest result. One layer needs as much,
-# and in the graph of one layer that is a large share of the inputs.
+# A kernel may always allocate this many times its largest output. A single layer needs
+# that much, and in a graph of one layer it is a large fraction of the inputs.
 _ALWAYS_ALLOWED = 4
 
 
@@ -45,12 +45,12 @@ def allocates_too_much(
                 if not (user.is_weak or user.get_name() in V.graph.removed_operations)
             ]
             if buffer.get_mutations() or all(user in nodes for user in users):
-                continue  # It gets no memory of its own.
+                continue  # This buffer needs no allocation.
             sizes.append(_size_hint(buffer.node))
             last_made = max(last_made, node.min_order)
             first_freed = min(first_freed, max(map(_order, users)))
 
-    # If the results are all alive at once even unfused, they cost nothing more.
+    # If the outputs are all alive at once even unfused, fusing costs no extra memory.
     if first_freed >= last_made or sum(sizes) <= _ALWAYS_ALLOWED * max(sizes):
         return False
     return sum(sizes) > ratio * sum(map(_size_hint, V.graph.graph_inputs.values()))
@@ -61,7 +61,7 @@ def _order(user: BaseSchedulerNode | OutputNode) -> float:
 
 
 def _size_hint(value: object) -> int:
-    """In bytes. It adds no guard."""
+    """Estimates the size of a tensor in bytes, without adding a guard."""
     if not isinstance(value, ir.IRNode) or not value.has_tensor_output():
         return 0
     numel = V.graph.sizevars.optimization_hint(value.get_numel(), fallback=0)

@@ -1,4 +1,4 @@
-"""Finds the symbols that a graph's guards may name, although it has no input for them."""
+"""Finds the symbols that a graph may guard on although they are not inputs of it."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 def unlifted_symints(inputs: Sequence[object]) -> list[torch.SymInt]:
     """
-    The symbols that are in a tensor among the inputs, and are no input themselves. Dynamo
-    makes an input of each symbol, except in the list of tensors that a compiled backward takes.
+    Returns the symbols that occur in an input tensor's sizes, strides or offset, but
+    are not SymInt inputs themselves. Dynamo lifts each symbol to an input, except for
+    the list of tensors that a compiled autograd graph takes.
     """
     found = {}
     for x in inputs:

@@ -1,9 +1,9 @@
 """
-Gives memory to the inputs of a graph that are ZeroTensors.
+Replaces the graph inputs that are ZeroTensors with real zeros.
 
-A ZeroTensor has no storage, so a kernel that read one would follow a null pointer.
-Forward-mode AD makes them for the tangents that are missing, and autograd saves them.
-Dynamo guards on dispatch keys, so a graph that was compiled without one never gets one.
+A ZeroTensor has no storage, so a kernel that read one would dereference a null pointer.
+Forward-mode AD creates them for missing tangents, and autograd saves them. Dynamo
+guards on dispatch keys, so a graph that was compiled without one never gets one.
 """
 
 from collections.abc import Callable

@@ -1,9 +1,10 @@
 """
-Registers the derivative formulas of an op that is not a custom_op.
+Implements register_autograd and register_jvp for an op that is not a custom_op.
 
-The two formulas are registered by separate calls, in either order, but an op has one
-autograd kernel. So each call registers a kernel with its formula and the op's other one.
-The dispatcher uses the newest, and goes back to the one before if its Library is destroyed.
+The backward and the jvp are registered by separate calls, in either order, but an op
+has only one autograd kernel. So each call registers a new kernel with its own function
+and the one that was registered earlier. The dispatcher uses the newest kernel, and goes
+back to the previous one if the newest one's Library is destroyed.
 """
 
 import dataclasses
@@ -20,14 +21,14 @@ from .utils import parse_namespace, RegistrationHandle
 
 
 def register(op: OpOverload, lib: "torch.library.Library", **fields: Any) -> None:
-    """Gives the op an autograd kernel with these fields of Info, while lib lives."""
+    """Registers an autograd kernel in `lib`, with these fields of Info replaced."""
     live = singleton.find(op.name()).formulas
     previous = next(reversed(live.values()), Info(None, None))
     info = dataclasses.replace(previous, **fields)
     kernel = make_autograd_impl(op, info)
     with warnings.catch_warnings():
         if live:
-            # The dispatcher's warning that a kernel is overridden.
+            # Silence the dispatcher's warning that a kernel is overridden.
             warnings.filterwarnings("ignore", "Warning only once for all operators")
         lib.impl(parse_namespace(op.name())[1], kernel, "Autograd", with_keyset=True)
     live[kernel] = info
@@ -35,6 +36,9 @@ def register(op: OpOverload, lib: "torch.library.Library", **fields: Any) -> Non
 
 
 def find(op: OpOverload) -> InfoProtocol | None:
-    """The formulas of an op whose autograd kernel is from make_autograd_impl."""
+    """
+    Returns the op's registered backward and jvp, or None if its autograd kernel is not
+    from make_autograd_impl.
+    """
     live = singleton.find(op.name()).formulas
     return _maybe_get_opdef(op) or next(reversed(live.values()), None)

@@ -1,8 +1,9 @@
 """
-Lets autograd record a call of a custom op that is tagged torch.Tag.inplace.
+Autograd support for a custom op that is tagged torch.Tag.inplace.
 
-mark_dirty does the main part. The rest is what a built-in in-place op does and an
-autograd.Function does not: refuse before it writes, and keep the value that it overwrites.
+ctx.mark_dirty does most of the work. This module adds what a built-in in-place op does
+and an autograd.Function does not: it raises for an illegal write before the kernel
+runs, and keeps a copy of the value that is overwritten.
 """
 
 import contextlib
@@ -15,7 +16,10 @@ from torch.utils import _pytree as pytree
 
 
 def check_writable(op: OpOverload, target: torch.Tensor) -> None:
-    """What check_inplace refuses. A Function asks only once the values are gone."""
+    """
+    Makes the checks of C++'s check_inplace. An autograd.Function makes them only after
+    its forward has overwritten the values.
+    """
     is_view = target._is_view()
     modes = torch._C._autograd.CreationMeta
     if is_view and torch._C._autograd._get_creation_meta(target) != modes.DEFAULT:
@@ -33,13 +37,19 @@ def check_writable(op: OpOverload, target: torch.Tensor) -> None:
 
 
 def bump_version_unless_op_does(op: OpOverload, target: torch.Tensor) -> None:
-    """For a write that is not recorded. Only a custom_op is sure to have that kernel."""
+    """
+    Bumps the version counter after a write that autograd does not record. Only a
+    custom_op is sure to have an ADInplaceOrView kernel that does so itself.
+    """
     if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView"):
         torch.autograd.graph.increment_version(target)
 
 
 class Write:
-    """One recorded call. It is made before the Function is applied, with autograd on."""
+    """
+    The state of one in-place call that autograd records. It is created before the
+    autograd.Function is applied, while autograd is still enabled.
+    """
 
     def __init__(
         self,
@@ -50,14 +60,14 @@ class Write:
         copy_input: bool,
     ) -> None:
         self.target: torch.Tensor = args[0]
-        self.has_tangent = has_tangent  # Whether the target has one before the write.
+        self.has_tangent = has_tangent  # Whether the target had one before the write.
         self._grad_enabled = torch.is_grad_enabled()
         others = [
             t for t in pytree.tree_leaves(args[1:]) if isinstance(t, torch.Tensor)
         ]
 
-        # setup_context runs after the write, and is given the inputs as they were. The
-        # copy has the old history, which a second derivative follows.
+        # setup_context runs after the write, but gets the inputs as they were before.
+        # The copy keeps the old autograd history, which a second derivative needs.
         self.inputs = args
         if has_setup_context and (copy_input or any(t is self.target for t in others)):
             old = self.target.clone()
@@ -71,7 +81,7 @@ class Write:
         ]
 
     def run(self, ctx: Any, redispatch: Callable[[], Any]) -> torch.Tensor:
-        # Functionalization reads the grad mode, to learn whether autograd saw a write.
+        # Functionalization reads the grad mode to learn whether autograd saw a write.
         key = torch._C._TorchDispatchModeKey.FUNCTIONAL
         with (
             contextlib.nullcontext()
@@ -88,12 +98,13 @@ class Write:
         self._versions = [(t, v) for t, v in self._versions if id(t) in saved]
 
     def finish(self, result: torch.Tensor) -> torch.Tensor:
-        # Under no_grad, a Function returns a detached alias of a target that requires
-        # grad. If the target had no tangent, only that alias got one.
+        # Under no_grad, an autograd.Function returns a detached alias of a target that
+        # requires grad. If the target had no tangent, only that alias got one.
         if result is not self.target and not self.has_tangent:
             self.target.copy_(result)
-        # An input that shares the target's memory was saved after the write, so its
-        # version would pass for current. Make the backward raise, as a built-in op's does.
+        # An input that aliases the target was saved after the write, so it would pass
+        # the version check. Bump the version to make the backward raise, as it does for
+        # a built-in op.
         if any(t._version != version for t, version in self._versions):
             torch.autograd.graph.increment_version(self.target)
         return self.target

@@ -1,4 +1,4 @@
-"""Forward-mode AD for custom ops: finding the tangents of a call, and running its jvp."""
+"""Forward-mode AD for custom ops: finds the tangents of a call, and runs its jvp."""
 
 import contextlib
 import functools
@@ -32,15 +32,19 @@ def _probe() -> Any:
 
 
 def has_tangent(values: Any) -> bool:
-    """Whether a tensor in the pytree is a dual at the current level."""
-    # unpack_dual would dispatch a view op, which modes see and some layouts lack.
+    """Whether any tensor in the pytree has a tangent at the current level."""
+    # Not unpack_dual: it dispatches a view op, which modes would see, and which some
+    # layouts do not support.
     found: list[torch.Tensor] = []
     apply_at_this_level(_probe(), found, *pytree.tree_leaves(values))
     return bool(found)
 
 
 def check_arguments(op: OpOverload, args: Sequence[Any]) -> None:
-    """A Function does not look into a list that holds None, and would drop its tangents."""
+    """
+    Raises for a tangent in a list that contains None. An autograd.Function does not
+    look into such a list, and would silently drop the tangent.
+    """
     for info, arg in zip(op._schema.arguments, args):
         if isinstance(arg, list) and any(t is None for t in arg) and has_tangent(arg):
             raise NotImplementedError(
@@ -70,7 +74,7 @@ def _base(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def find_differentiable(ctx: Any, result: Any) -> list[Any]:
-    """The results of a call, with None for each that gets no tangent."""
+    """Returns the results of a call, with None for each one that gets no tangent."""
     marked = {id(t) for t in ctx.non_differentiable or ()}
 
     def keep(value: Any) -> Any:
@@ -85,13 +89,13 @@ def find_differentiable(ctx: Any, result: Any) -> list[Any]:
 
 @dataclass
 class JvpCall:
-    """What the forward of one call leaves for its jvp, which follows at once."""
+    """The state that one call's forward passes to its jvp, which runs right after."""
 
     op: OpOverload
     formula: Callable[..., Any] | None
     grad_modes: GradModes | None
     differentiable: list[Any]
-    # Whether the op wrote to its first argument, and that had a tangent.
+    # Whether the op mutated its first argument, and that argument had a tangent.
     overwrites_tangent: bool
 
     def __call__(self, ctx: Any, tangents: list[Any]) -> tuple[Any, ...]:
@@ -103,7 +107,8 @@ class JvpCall:
         # See Note [Custom ops under function transforms]
         modes = self.grad_modes
         with contextlib.nullcontext() if modes is None else modes.restored():
-            # With forward mode back on, the formula must not be given this level's duals.
+            # Forward-mode AD is enabled again, so the user's jvp must get the primals
+            # of the saved tensors, and not this level's dual tensors.
             if modes is not None and ctx.saved_for_forward:
                 saved = ctx.saved_for_forward
                 ctx.saved_for_forward = pytree.tree_map_only(
@@ -112,8 +117,8 @@ class JvpCall:
             if not self.overwrites_tangent:
                 return self._run(self.formula, ctx, tangents)
 
-            # Views share that tangent, so it has to change in place. The formula gets
-            # a copy, which it may write to, or which a backward may need unchanged.
+            # Views share this tangent, so it has to be updated in place. The user's jvp
+            # gets a copy, which it may write to, or which a backward may save.
             target = tangents[0]
             copies = pytree.tree_map(
                 lambda t: t.clone() if t is target else t, tangents
@@ -121,7 +126,8 @@ class JvpCall:
             (new,) = self._run(self.formula, ctx, copies)
             if new is None:
                 return (None,)
-            # Function checks the version, which copy_ does not bump on a batched tensor.
+            # autograd.Function checks that the version has changed, and copy_ does not
+            # bump it on a batched tensor.
             torch.autograd.graph.increment_version(target)
             return (target.copy_(new),)
 
@@ -131,7 +137,7 @@ class JvpCall:
         try:
             results = formula(ctx, *tangents)
         except RuntimeError as e:
-            # What functorch raises when it is entered again does not name the cause.
+            # functorch's error for being re-entered does not name the cause.
             if self.grad_modes is not None:
                 e.add_note(
                     f"Raised by the jvp of {self.op}. Under torch.func it runs inside the "
@@ -143,7 +149,8 @@ class JvpCall:
         if self.op._schema._is_view_op():
             return results
 
-        # A later write to a result also writes to its tangent, so none may be shared.
+        # A later write to a result also writes to its tangent, so clone any tangent
+        # that aliases another.
         taken = {id(_base(t)) for t in pytree.tree_leaves(tangents) if t is not None}
 
         def own(tangent: torch.Tensor) -> torch.Tensor:

@@ -1,16 +1,16 @@
 """
-What the autograd kernel of a custom op needs to run under torch.func.
+Helpers that let the autograd kernel of a custom op run under torch.func.
 
 Note [Custom ops under function transforms]
-An autograd.Function runs before the dispatcher, so it has to walk through the levels of
-the transforms by itself. An op does not. The dispatcher calls its autograd kernel once
-for each level of grad or jvp, with that level's tensors, and the redispatch unwraps them
-for the next level out. So the kernel must do what that of a built-in op does: record one
-node at its own level, and redispatch. That is what a _SingleLevelFunction is for.
+An autograd.Function runs before the dispatcher, so it has to handle all levels of the
+transforms itself. An op does not. The dispatcher calls its autograd kernel once for
+each level of grad or jvp, with that level's tensors, and the redispatch unwraps them
+for the next outer level. So the kernel must do what a built-in op's kernel does: record
+one node at its own level, and redispatch. A _SingleLevelFunction does that.
 
-Applying any Function turns both grad modes off while its forward and its jvp run. A
-built-in kernel leaves them alone, since the outer levels read them too, and would
-otherwise record nothing. So they are put back.
+Applying any Function disables both grad mode and forward-mode AD while its forward and
+its jvp run. A built-in kernel leaves them alone, because the outer levels read them
+too, and would otherwise record nothing. So GradModes restores them.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Warns when a custom op writes to a tensor whose derivative then ignores the write."""
+"""Warns when a custom op mutates a tensor and autograd will ignore the write."""
 
 import warnings
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from . import tangents, utils
 
 
 class UnseenWrites:
-    """Warns once for each argument. It does not raise, since programs rely on this."""
+    """Warns once for each argument. It does not raise, as programs rely on this."""
 
     def __init__(self, op: OpOverload) -> None:
         self._op = op

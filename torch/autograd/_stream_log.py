@@ -1,9 +1,10 @@
 """
-Remembers the streams on which autograd nodes were made.
+Records the streams on which autograd nodes were created.
 
-The eager engine runs each node on the stream of its forward. Compiled autograd runs all on
-the caller's, and has to know if that differs. A node does not show its stream to Python, but
-it has a sequence number, so it is enough to note that number when the stream is switched.
+The eager engine runs each node on the stream of its forward op. Compiled autograd runs
+all nodes on the caller's stream, so it has to know whether that differs. A node does
+not expose its stream to Python, but it does have a sequence number. So it is enough to
+record the current sequence number whenever the stream is switched.
 """
 
 import threading
@@ -14,13 +15,14 @@ import torch
 
 _CurrentStream = Callable[[torch.device], torch.Stream]
 
-# For each stream that was left: the sequence number after the last node made on it.
+# For each stream that was switched away from, the sequence number that follows the last
+# node created on it.
 _left_at: dict[tuple[torch.Stream, _CurrentStream], int] = {}
 
 
 class _Switches(threading.local):
     def __init__(self) -> None:
-        # Sequence numbers are counted by each thread.
+        # Each thread has its own sequence numbers.
         self.last: dict[torch.device, int] = {}
 
 
@@ -37,7 +39,10 @@ def note_switch(device: torch.device, current_stream: _CurrentStream) -> None:
 
 
 def first_on_current_streams() -> int:
-    """Nodes from this sequence number on were made on the streams that are current now."""
+    """
+    Returns a sequence number from which on all nodes were created on the streams that
+    are current now.
+    """
     first = 0
     for (stream, current_stream), number in _left_at.copy().items():
         if stream != current_stream(stream.device):

@@ -1,10 +1,11 @@
 """
-Names the inputs in a program's shape guards by their flat index.
+Refers to the inputs in a program's shape guards by their flat index.
 
 Note [Guards name inputs by flat index]
-A guard is Python source, in which the i-th user input is L['flat_args'][i]. So it holds
-no text of the user's, and means the same whatever the signature of the module that runs
-it. Strict export has always written guards this way, and every release loads them.
+A guard is Python source in which the i-th user input is L['flat_args'][i]. So it
+contains none of the user's names or dict keys, and means the same whatever the
+signature of the module that runs it. Strict export has always written guards this way,
+and every release can load them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -48,7 +49,7 @@ def user_inputs(ep: "ExportedProgram") -> list[torch.fx.Node]:
 
 
 def print_guards(ep: "ExportedProgram", shape_env: "ShapeEnv") -> list[str]:
-    """The guards of `shape_env` that are about the user inputs of `ep` alone."""
+    """Prints the guards of `shape_env` that involve only the user inputs of `ep`."""
     from torch._dynamo.source import ConstantSource  # Dynamo imports export
     from torch.fx.experimental.symbolic_shapes import ShapeGuardPythonPrinter
 
@@ -63,7 +64,7 @@ def print_guards(ep: "ExportedProgram", shape_env: "ShapeEnv") -> list[str]:
 
     sources: dict[Any, Any] = {}
     for symbol, origins in shape_env.var_to_sources.items():
-        # The root of a derived dim is no input, and its range is checked elsewhere.
+        # The root of a derived dim is not an input, and its range is checked elsewhere.
         if not any(isinstance(origin, ConstantSource) for origin in origins):
             value = shape_env.replace(symbol)
             constant = str(value) if value.is_number else None
@@ -95,13 +96,13 @@ def _symints(name: str, value: Any) -> Iterator[tuple[str, torch.SymInt]]:
 
 
 def input_names(ep: "ExportedProgram") -> list[str]:
-    """What to call each user input in a message, such as batch['mask']."""
+    """Returns each user input's name for error messages, such as batch['mask']."""
     names = [name + path for name, path in _input_paths(ep, ep.example_inputs)]
     return names or [node.name for node in user_inputs(ep)]
 
 
 def _input_paths(ep: "ExportedProgram", inputs: Any) -> list[tuple[str, str]]:
-    """The argument of forward that holds each user input, and the path inside it."""
+    """For each user input, returns its argument of forward and its path in that."""
     from ._unlift import _check_inputs_match, _get_codegen  # which imports this module
 
     if not inputs:
@@ -113,7 +114,7 @@ def _input_paths(ep: "ExportedProgram", inputs: Any) -> list[tuple[str, str]]:
     try:
         with _enable_graph_inputs_of_type_nn_module(inputs):
             leaves = _check_inputs_match(args, kwargs, signature.in_spec)
-    except ValueError:  # An example, such as a cache, has grown since the export.
+    except ValueError:  # An example input, such as a cache, changed after the export.
         return []
     return [
         (key.key if kind.idx else arguments[key.idx], pytree.keystr(tuple(path)))
@@ -122,7 +123,7 @@ def _input_paths(ep: "ExportedProgram", inputs: Any) -> list[tuple[str, str]]:
 
 
 def upgrade_guards(ep: "ExportedProgram", guards: Sequence[str]) -> list[str]:
-    """Brings saved guards that name inputs by path, as in L['d'][0], to flat indices."""
+    """Rewrites saved guards that use paths, such as L['d'][0], to use flat indices."""
     if all(guard.count("L[") == guard.count(_PREFIX) for guard in guards):
         return list(guards)
 
@@ -134,7 +135,7 @@ def upgrade_guards(ep: "ExportedProgram", guards: Sequence[str]) -> list[str]:
     indices = {}
     for i, (name, path) in enumerate(paths):
         stem, _, number = name.rpartition("_")
-        indices[f"[{stem!r}][{number}]{path}"] = i  # forward spells *args out
+        indices[f"[{stem!r}][{number}]{path}"] = i  # *args become args_0, args_1
     indices |= {f"[{name!r}]{path}": i for i, (name, path) in enumerate(paths)}
     indices |= {flat_source(i)[1:]: i for i in range(len(paths))}
     lengths = sorted(set(map(len, indices)), reverse=True)
@@ -142,8 +143,8 @@ def upgrade_guards(ep: "ExportedProgram", guards: Sequence[str]) -> list[str]:
     def upgrade(guard: str) -> str | None:
         result, done = "", 0
         while (start := guard.find("L[", done)) >= 0:
-            # The path starts after the L, or after the name of **kwargs. The longest
-            # match tells the field mask_ids from the field mask.
+            # The path starts after the L, or after the name of **kwargs. Take the
+            # longest match, so that the field mask_ids is not mistaken for mask.
             candidates = (
                 (begin, guard[begin : begin + length])
                 for begin in (start + 1, guard.index("]", start) + 1)
@@ -151,7 +152,7 @@ def upgrade_guards(ep: "ExportedProgram", guards: Sequence[str]) -> list[str]:
             )
             begin, path = next((c for c in candidates if c[1] in indices), (0, None))
             if path is None:
-                return None  # It is about no input, so nothing could ever run it.
+                return None  # The guard refers to no input, so it could never be run.
             result += guard[done:start] + flat_source(indices[path])
             done = begin + len(path)
         return result + guard[done:]

@@ -1,12 +1,13 @@
 """
-The checks that an exported module makes on its flat inputs.
+The checks that an exported module runs on its flattened inputs.
 
 Note [Input checks of an exported module]
-The graph is right only for inputs that meet the constraints of its export. They are kept
-in one InputChecks, as conditions on flat inputs, and run by the graph's _guards_fn or,
-where the graph has none, by a hook. They are plain Python. So whatever traces the module
-traces them too, and takes them over as guards, or as runtime assertions where a size
-depends on data. That is what keeps a second export from accepting more than the first.
+An exported graph is correct only for inputs that meet the constraints of its export.
+One InputChecks object holds those constraints as conditions on the flat inputs. The
+graph's _guards_fn runs them, or a forward pre-hook does if there is no _guards_fn. They
+are plain Python, so a tracer that traces the module also traces them. They then become
+its guards, or runtime assertions if a size is data-dependent. That keeps a second
+export from accepting more inputs than the first.
 """
 
 import ast
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
     from .exported_program import ExportedProgram
 
 
-# Inputs of these types are real values and no containers.
+# Inputs of exactly these types are pytree leaves, and are not symbolic or fake.
 PLAIN_TYPES = frozenset(
     {torch.Tensor, torch.nn.Parameter, int, float, bool, str, type(None)}
 )
@@ -57,8 +58,8 @@ _OPT_OUT = (
 
 
 class Check(NamedTuple):
-    # See Note [Guards name inputs by flat index]. The value that the input i had at
-    # export is constants[i], so that no text of the user's becomes code.
+    # See Note [Guards name inputs by flat index]. A condition refers to the value that
+    # input i had at export as constants[i], so that no user string becomes code.
     condition: str
     message: str
 
@@ -88,12 +89,12 @@ class InputChecks:
         if is_dynamo_compiling():
             self._enforce(*inputs)
         elif not (PLAIN_TYPES.issuperset(map(type, inputs)) and self._hold(*inputs)):
-            # A tracer takes the checks from the ShapeEnv, and needs no nodes for them.
+            # A tracer gets the checks from the ShapeEnv, so record no nodes for them.
             with disable_proxy_modes_tracing():
                 self._enforce(*inputs)
 
-    def refusal(self, inputs: Sequence[Any]) -> AssertionError | None:
-        """The error that run() raises, if any. Under Dynamo it is raised at once."""
+    def find_error(self, inputs: Sequence[Any]) -> AssertionError | None:
+        """Returns the error that run() raises, if any. Under Dynamo it is raised."""
         if is_dynamo_compiling():
             self.run(inputs)
             return None
@@ -106,8 +107,9 @@ class InputChecks:
 
 def make_input_checks(ep: "ExportedProgram", exact: bool) -> InputChecks:
     """
-    `exact` adds what _check_input_constraints_for_graph asks beyond the needs of the
-    graph: the very type of each constant, and the form of each derived dim.
+    Builds the checks for `ep`. With `exact`, it adds what
+    _check_input_constraints_for_graph requires beyond what the graph needs: the exact
+    type of each constant input, and the form of each derived dim.
     """
     from ._unlift import _get_input_guards_for_graph  # which imports this module
 
@@ -135,13 +137,13 @@ def make_input_checks(ep: "ExportedProgram", exact: bool) -> InputChecks:
 def _value_checks(
     index: int, name: str, value: object, exact: bool
 ) -> Iterator[tuple[str, str]]:
-    """The condition and the text of each check that is not about a size."""
+    """Yields the condition and message of each check that is not about a size."""
     source, constant = flat_source(index), f"constants[{index}]"
     if isinstance(value, torch.Tensor):
         rank = value.dim()
         yield f"getattr({source}, 'ndim', 0) == {rank}", f"{name}.dim() == {rank}"
         if rank == 0:
-            # A number does for a scalar tensor.
+            # Unless `exact`, a Python number is accepted for a 0-dim tensor.
             kind = "is_tensor" if exact else "is_not_none"
             yield f"{kind}({source})", f"{name} is a tensor"
     elif value is None:
@@ -162,7 +164,7 @@ def _value_checks(
 
 
 def _derived_dim_guards(nodes: Sequence[Node]) -> Iterator[str]:
-    """Each size a*s + b must give the same whole s."""
+    """Yields guards that all sizes of the form a*s + b give the same integer s."""
     roots: dict[sympy.Expr, str] = {}
     for i, node in enumerate(nodes):
         for dim, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
@@ -196,7 +198,10 @@ def _without_parentheses(text: str) -> str:
 def _compile(
     checks: Sequence[Check], constants: dict[int, object], num_inputs: int
 ) -> tuple[Callable[..., bool], Callable[..., None]]:
-    """One function that only answers, for real inputs, and one that raises."""
+    """
+    Generates two functions from the checks: one that returns whether they all hold, for
+    real inputs, and one that raises if they do not.
+    """
     arguments = ", ".join(f"arg{i}" for i in range(num_inputs))
     hold, enforce = [f"def hold({arguments}):"], [f"def enforce({arguments}):"]
     sized: set[int] = set()
@@ -226,7 +231,10 @@ def _compile(
 
 
 def _without_short_circuits(code: str) -> str:
-    """A trace of `a or b` would guard on `a` alone, and so narrow the inputs."""
+    """
+    Rewrites `or` and `and` to | and &. Tracing `a or b` would guard on `a` alone, and
+    so accept fewer inputs.
+    """
 
     class Rewrite(ast.NodeTransformer):
         def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
@@ -244,7 +252,7 @@ def _require(holds: Any, message: str) -> None:
         torch._assert(holds, message)
     elif not guard_or_false(holds):
         torch._assert(guard_or_true(holds), message)
-        torch._check(holds)  # It depends on data, and becomes a runtime assertion.
+        torch._check(holds)  # Data-dependent: becomes a runtime assertion.
 
 
 def _is_float(x: object) -> bool:
@@ -256,7 +264,7 @@ def _is_float(x: object) -> bool:
     )
 
 
-# A Proxy may stand for anything.
+# An fx.Proxy may stand for any value, so it passes all of these type checks.
 _HELPERS: dict[str, Callable[..., object]] = {
     "require": _require,
     "is_none": lambda x: x is None or isinstance(x, Proxy),

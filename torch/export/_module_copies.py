@@ -1,9 +1,9 @@
 """
-Copies and pickles an exported module whole.
+Copies and pickles an exported module with all of its state.
 
 GraphModule rebuilds a copy from what its graph refers to, which drops hooks and turns
-constants into buffers. It pickles only its code, and traces that again on loading, which
-drops the calling convention and the metadata that a second export needs.
+constants into buffers. It pickles only its code, and traces that again on loading,
+which drops the calling convention and the metadata that a second export needs.
 """
 
 import contextlib
@@ -21,14 +21,14 @@ from torch.fx.graph_module import _without_method_overrides
 from torch.fx.node import map_aggregate
 
 
-# The rest holds fake tensors, or whatever a pass has left there.
+# Other entries of node.meta hold fake tensors, or arbitrary objects from passes.
 _PICKLED_META = ("custom", "nn_module_stack", "stack_trace", "torch_fn", "training")
 
 
 class UnliftedCodeGen(_PyTreeCodeGen):
     """
-    That of an exported module's graph. It stays with the graph when a pass, such as
-    quantization, moves that to a plain GraphModule.
+    The codegen of an exported module's graph. It stays with the graph when a pass, such
+    as quantization, moves the graph to a plain GraphModule.
     """
 
     def _reduce_module(self, module: GraphModule) -> tuple[Any, ...]:
@@ -43,7 +43,7 @@ def restore(module: GraphModule, state: dict[str, Any]) -> None:
 
 
 def shallow_copy(module: GraphModule) -> GraphModule:
-    # Tables of attributes and hooks are its own, and what is in them is shared.
+    # The copy gets its own dicts of attributes and hooks, and shares their contents.
     state = {
         name: copy.copy(value) if isinstance(value, (dict, set)) else value
         for name, value in vars(module).items()
@@ -58,7 +58,8 @@ def reduce(module: GraphModule) -> tuple[Any, ...]:
 
     cls = next(c for c in type(module).__mro__ if "<locals>" not in c.__qualname__)
     state = _without_method_overrides(module)
-    # An override cannot be saved, and merely setting the flag would be silently wrong.
+    # An overridden train() or eval() cannot be pickled. nn.Module's would only set the
+    # flag, which would be silently wrong.
     for name, args in (("train", ()), ("eval", (False,))):
         if name in vars(module):
             state.setdefault(name, functools.partial(_keep_mode, module, *args))
@@ -70,7 +71,7 @@ def reduce(module: GraphModule) -> tuple[Any, ...]:
 
 
 def unflattened_state(module: torch.nn.Module) -> dict[str, Any]:
-    """What to pickle of an unflattened module, or of one of its submodules."""
+    """Returns the state to pickle for an unflattened module or its submodule."""
     state = torch.nn.Module.__getstate__(module)
     state["_modules"] = _picklable_children(module)
     if "graph" in state:
@@ -84,7 +85,7 @@ def picklable_meta(meta: dict[str, Any]) -> dict[str, Any]:
     """The entries of a module's metadata that can be pickled."""
     result = {}
     for key, value in meta.items():
-        if key != "unflattened_module":  # unflatten() leaves this in its program.
+        if key != "unflattened_module":  # unflatten() adds this to its program's meta.
             with contextlib.suppress(Exception):
                 pickle.dumps(value)
                 result[key] = value
@@ -99,7 +100,7 @@ def _picklable_children(module: torch.nn.Module) -> dict[str, Any]:
 
 
 class _Reduced:
-    """Is unpickled as what the given result of a __reduce__ describes."""
+    """Pickles as the given __reduce__ value, and so unpickles as another object."""
 
     def __init__(self, reduction: tuple[Any, ...]) -> None:
         self.reduction = reduction

@@ -1,9 +1,10 @@
 """
-Keeps the module paths of an exported module that is traced as part of a larger one.
+Keeps the nn_module_stack of an exported module that is traced inside a larger one.
 
-Its nodes have their nn_module_stack from the first export, relative to its own root, and
-its submodules only hold state and are never called. So a tracer learns nothing about
-them by watching calls, and instead puts each node's stack under the current one.
+Its nodes have their nn_module_stack from the first export, relative to its own root.
+Its submodules only hold state and are never called, so a tracer cannot learn their
+paths from module calls. Instead, the tracer appends each node's stack to the current
+one.
 """
 
 import contextlib
@@ -15,12 +16,15 @@ from torch.fx import GraphModule, Interpreter
 from ._retrace import interpreted
 
 
-# The key of each call, to its path and its class
+# An nn_module_stack: maps the key of each call to the module's path and class
 ModuleStack = dict[str, tuple[str, Any]]
 
 
 class NestedStacks:
-    """Translates the stacks of one call of an exported module, the last in `outer`."""
+    """
+    Nests the stacks of the nodes in one call of an exported module under `outer`, whose
+    last entry is that call.
+    """
 
     def __init__(self, outer: ModuleStack, num_calls: dict[str, int]) -> None:
         self.outer = dict(outer)
@@ -45,7 +49,7 @@ class NestedStacks:
 
     @contextlib.contextmanager
     def applied_to(self, module: GraphModule) -> Generator[None, None, None]:
-        """In here, a call of the module traces its nodes with their stacks nested."""
+        """Within this context, calling the module traces nodes with nested stacks."""
         graphs = (m.graph for m in module.modules() if isinstance(m, GraphModule))
         metas = {node: node.meta for graph in graphs for node in graph.nodes}
         try:

@@ -1,9 +1,9 @@
 """
-Carries preserve_module_call_signature through a second export.
+Implements preserve_module_call_signature for a second export.
 
-Export finds a call's inputs and outputs by hooks that put tracepoints around it. The
-submodules of an exported module are never called, so for the time of an export, the
-tracepoints are put into its graph instead, at the nodes that the first export recorded.
+Export finds a call's inputs and outputs with hooks that put tracepoints around it. The
+submodules of an exported module are never called. So for the duration of an export, the
+tracepoints are inserted into its graph, at the nodes that the first export recorded.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from .graph_signature import ConstantArgument
 
 
 def recorded_calls(ep: ExportedProgram, graph: Graph) -> dict[str, ModuleCallSignature]:
-    """The preserved signatures of `ep`, in the names of its unlifted graph."""
+    """Returns the preserved signatures of `ep`, with the node names of `graph`."""
     calls = {e.fqn: e.signature for e in ep.module_call_graph if e.fqn and e.signature}
     if not calls:
         return {}
@@ -43,7 +43,10 @@ def recorded_calls(ep: ExportedProgram, graph: Graph) -> dict[str, ModuleCallSig
 def preserving_calls(
     root: Any, paths: Iterable[str], specs: dict[str, Any], prefix: str = ""
 ) -> Generator[None, None, None]:
-    """Marks the calls of the submodules at `prefix` + `paths`, and fills in `specs`."""
+    """
+    Puts tracepoints around the calls of the submodules at `prefix` + `paths`, and fills
+    in `specs`.
+    """
     from ._unlift import _StatefulGraphModule  # which imports this module
 
     model = root.get_submodule(prefix.rstrip(".")) if prefix else root
@@ -100,7 +103,7 @@ def _with_tracepoints(
     try:
         for call, signature in calls.items():
             body = {n: s for n in nodes.values() if (s := _stack_up_to(n, call))}
-            if not body:  # It has no ops, and unflatten() makes no module of it.
+            if not body:  # It has no ops, so unflatten() creates no module for it.
                 continue
             (first, stack), (last, _) = (
                 next(iter(body.items())),
@@ -120,7 +123,10 @@ def _with_tracepoints(
 
 
 def _stack_up_to(node: Node, call: str) -> dict[str, Any] | None:
-    """The node's module stack as far as `call`, such as "block@1", if it is inside it."""
+    """
+    Returns the node's nn_module_stack up to `call`, such as "block@1", or None if the
+    node is not inside that call.
+    """
     stack = {}
     if node.op == "call_function":
         for key, (path, cls) in (node.meta.get("nn_module_stack") or {}).items():

@@ -1,4 +1,4 @@
-"""Traces a GraphModule node by node, which carries each node's metadata over."""
+"""Retraces a GraphModule with an Interpreter, which preserves each node's metadata."""
 
 import contextlib
 import inspect
@@ -14,14 +14,14 @@ from torch.fx.graph import _PyTreeCodeGen
 def call_with_interpreter(
     interpreter: torch.fx.Interpreter, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Calls the interpreter's module, hooks and all, with it in place of forward."""
+    """Calls the interpreter's module with its hooks, interpreting its forward."""
     with interpreted(interpreter):
         return interpreter.module(*args, **kwargs)
 
 
 @contextlib.contextmanager
 def interpreted(interpreter: torch.fx.Interpreter) -> Generator[None, None, None]:
-    """In here, the interpreter takes the place of its module's forward."""
+    """Within this context, the interpreter replaces its module's forward."""
     module = interpreter.module
     _LazyGraphModule.force_recompile(module)  # type: ignore[arg-type]
     graph = cast(torch.fx.Graph, interpreter.graph)
@@ -34,8 +34,8 @@ def interpreted(interpreter: torch.fx.Interpreter) -> Generator[None, None, None
         with torch.fx.traceback.preserve_node_meta():
             return interpreter.run(*inputs)
 
-    # Module.__call__ is the one place that knows how to run hooks, and it takes the
-    # forward from the instance.
+    # Only Module.__call__ knows how to run the hooks. It looks up forward on the
+    # instance, so replace it there.
     own = {"forward": vars(module)["forward"]} if "forward" in vars(module) else {}
     vars(module)["forward"] = forward
     try:

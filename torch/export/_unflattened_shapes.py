@@ -1,8 +1,8 @@
 """
-Lets an unflattened module take the dynamic_shapes of the model that it came from.
+Lets an unflattened module be exported with the original model's dynamic_shapes.
 
-dynamic_shapes follows the signature of forward, which for an UnflattenedModule is
-(*args, **kwargs). A spec that follows the model's inputs instead is rewritten to that.
+dynamic_shapes must match the signature of forward, which for an UnflattenedModule is
+(*args, **kwargs). A spec that matches the model's inputs is rewritten to that form.
 """
 
 import copy
@@ -26,7 +26,10 @@ from .unflatten import UnflattenedModule
 def adapt_dynamic_shapes(
     mod: torch.nn.Module, args: Any, kwargs: dict[str, Any] | None, shapes: Any
 ) -> tuple[Any, list[str] | None]:
-    """The spec for mod.forward and, if it was rewritten, the names of the inputs."""
+    """
+    Returns dynamic_shapes for mod.forward, and the names of the inputs if it had to be
+    rewritten.
+    """
     if not (
         isinstance(mod, UnflattenedModule)
         and type(mod).forward is UnflattenedModule.forward
@@ -46,7 +49,7 @@ def adapt_dynamic_shapes(
     if isinstance(shapes, (ShapesSpec, ParamsSpec)):
         adapted = _adapt_shapes_spec(shapes, positional)
     elif isinstance(shapes, (dict, tuple, list)):
-        # Like module(), it takes the keywords in the order of the first export.
+        # As in module(), keyword arguments are in the order of the first export.
         keywords = {name: kwargs[name] for name in names if name in kwargs} | kwargs
         adapted = _adapt_dims(mod, dict(zip(positional, args)), keywords, shapes)
     else:
@@ -63,11 +66,11 @@ def _adapt_dims(
     inputs = args | kwargs
     if isinstance(shapes, dict):
         by_name = shapes = _without_variadics(shapes, inputs)
-        if "args" in shapes.keys() - inputs.keys():  # It was meant for forward.
+        if "args" in shapes.keys() - inputs.keys():  # Meant for forward(*args).
             return None
     else:
         by_name = dict(zip(inputs, shapes))
-    _check_dynamic_shapes(inputs, shapes)  # Its error is in the user's terms.
+    _check_dynamic_shapes(inputs, shapes)  # Raises with the user's input names.
 
     adapted: dict[str, Any] = {}
     if args:
@@ -91,7 +94,10 @@ def _fits_forward(
 def _without_variadics(
     shapes: dict[str, Any], inputs: dict[str, Any]
 ) -> dict[str, Any]:
-    """Export knows a model's *rest as rest_0, rest_1, and its **options by keyword."""
+    """
+    Expands the specs of a model's *rest and **options. Export knows the former as
+    rest_0, rest_1, and the latter by their keywords.
+    """
     result = {}
     for name, spec in shapes.items():
         if name in inputs:
@@ -114,7 +120,7 @@ def _adapt_shapes_spec(
     params = spec._params = copy.copy(spec._params)
     named = params._named_args = dict(params._named_args)
     rest = params._varargs or []
-    if rest:  # These are for the model's *rest, whose first is the last name_0.
+    if rest:  # These are for the model's *rest, which starts at the last name_0.
         starts = [i for i, name in enumerate(positional) if name.endswith("_0")]
         positional = positional[: starts[-1]] if starts else positional
     params._varargs = [named.pop(name, None) for name in positional] + rest

@@ -1,11 +1,12 @@
 """
-What the nodes of a captured backward are.
+Helpers that classify the FX nodes of a compiled autograd graph.
 
-The capture leaves these keys in node.meta:
+The capture sets these keys in node.meta:
 
-    call      the autograd node that it belongs to. See order.py.
-    origin    for a node that is pasted from a compiled backward, which node of which
-    function  for the backward of an autograd.Function, its class
+    call      the position of the autograd node that it came from. See order.py.
+    origin    for a node inlined from an AOTAutograd backward, the id of that
+              backward and the node's position in it
+    function  for a call of an autograd.Function's backward, the Function's class
 """
 
 import functools
@@ -26,7 +27,7 @@ from ..external_utils import (
 
 
 def read_of(node: Any) -> tuple[str, int] | None:
-    """The argument of the graph and the index into it, if that is all that a node is."""
+    """If the node only indexes a graph argument, returns that name and index."""
     if node.target is operator.getitem and node.args[0].op == "placeholder":
         return node.args[0].target, node.args[1]
     return None
@@ -42,12 +43,12 @@ def is_unpack(node: Node) -> bool:
 
 
 def is_python(node: Node) -> bool:
-    """Whether it calls a hook or a backward function of the user's."""
+    """Whether the node calls a Python hook or a Python backward function."""
     return any(argument_of(source) == "hooks" for source in node.all_input_nodes)
 
 
 def sees_accumulated_grad(node: Node) -> bool:
-    """Whether it is the store to a leaf's .grad, or a hook that follows that."""
+    """Whether the node sets a leaf's .grad, or is a hook that runs after that."""
     if node.target is call_hook:
         kind = node.kwargs["hook_type"]
         return kind == "post_acc_grad_hook" or (
@@ -67,23 +68,30 @@ def is_untraced_cpp(node: Node) -> bool:
 
 
 def is_bookkeeping(node: Any) -> bool:
-    """Whether it only picks or checks the results of another node."""
+    """Whether the node is a getitem or a call of validate_outputs."""
     if _is_bound_op(node):
         return node.target.__name__ == "validate_outputs"
     return node.target is operator.getitem
 
 
 def is_formula(node: Node) -> bool:
-    """Whether it computes gradients, as opposed to checking, summing or storing them."""
+    """
+    Whether the node computes gradients: it is a C++ autograd node, an op of an inlined
+    AOTAutograd backward, or a Python backward function.
+    """
     return not is_bookkeeping(node) and (
         _is_bound_op(node) or "origin" in node.meta or node.target is call_backward
     )
 
 
 def callee(node: Node) -> Hashable:
-    """Equal for nodes that run the same code. For a hook, see hook_callee()."""
+    """
+    Returns a key that is equal for nodes that run the same code. For a hook, use
+    hook_callee().
+    """
     if (function := node.meta.get("function")) is not None:
-        # A class may be defined anew for each call, and all custom ops share their code.
+        # The class object is not a good key, as it may be defined anew for each call.
+        # The code alone is not either, as all custom ops share one backward.
         return function.__qualname__, hook_callee(function.backward)
     return node.meta.get("origin", node.target)
 
@@ -95,7 +103,7 @@ def hook_callee(hook: Any) -> Hashable:
 
 
 def label(node: Any, hooks: Any) -> str:
-    """What a node calls, with the user's line if it has one."""
+    """Names what the node calls, for logs. User code gets its file and line."""
     if (function := node.meta.get("function")) is not None:
         name, code = f"{function.__name__}.backward", hook_callee(function.backward)
     elif node.target is call_hook:
@@ -112,9 +120,12 @@ def map_operands(
     node: Node, on_value: Callable[[Node], Any], on_size: Callable[[int | Node], Any]
 ) -> Any:
     """
-    Maps (args, kwargs). The engine writes a size into the arguments of a formula as a
-    constant until it changes, and as a node from then on. `on_size` gets both, and also
-    the formula's other ints, which look the same.
+    Maps over the node's (args, kwargs), calling `on_size` for sizes and `on_value` for
+    other input nodes.
+
+    The engine passes a size to a C++ autograd node as a constant until the size
+    changes, and as a read of `sizes` from then on. `on_size` gets both forms. It also
+    gets that node's other ints, which cannot be told apart from sizes.
     """
 
     def on_node(arg: Node) -> Any:

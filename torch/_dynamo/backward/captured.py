@@ -1,9 +1,10 @@
 """
-Decides for each call whether a captured backward runs as one graph, or in parts.
+Decides on each call whether a captured backward runs as one graph, or split into parts.
 
-The C++ cache does not know which saved tensors are a checkpoint's, nor which functions
-the hooks are. So each call looks for itself, and there is an Executor for each answer.
-See Note [Segments and steps in a compiled backward].
+The key of the C++ cache does not say which saved tensors belong to a checkpoint, or
+which functions the hooks are. So each call inspects its own arguments and makes a _Plan
+from them. There is one Executor for each plan. See
+Note [Segments and steps in a compiled backward].
 """
 
 import functools
@@ -29,7 +30,8 @@ from .sizes import DynamicSizes, Pattern, with_pattern
 from .tracing import NotTraced, Request
 
 
-# The code that Dynamo could not trace in a backward with checkpoints, or in their own.
+# The functions that Dynamo failed to trace in a backward that has checkpoints, or in
+# the nested backward of a checkpoint. Shared by all such backwards.
 _untraceable: set[Hashable] = set()
 
 
@@ -39,19 +41,20 @@ def reset() -> None:
 
 
 class _Plan(NamedTuple):
-    # For each item of packed_data, the number of its checkpoint, if it has one.
+    # For each item of packed_data, the index of the checkpoint that saved it, or None.
     frames: tuple[int | None, ...]
     has_checkpoints: bool
     regional: bool | None
     steps: frozenset[Node]
-    # With DDP, which of the leaves complete a bucket. Empty if any of them may.
+    # The positions of the leaves that complete a DDP bucket. None without DDP, and
+    # empty if any leaf may complete one.
     buckets: tuple[int, ...] | None
 
 
 class CapturedBackward:
     def __init__(self, gm: GraphModule, sizes: DynamicSizes) -> None:
         self._gm, self._sizes = gm, sizes
-        # The pattern of sizes that the whole graph and the executors are built for.
+        # The size pattern that self._whole and self._executors were built for.
         self._pattern = sizes.pattern
         self._whole: CompiledVersions | None = None
         self._compilers = CompilerChoice()
@@ -61,13 +64,17 @@ class CapturedBackward:
         stores = gm.graph.find_nodes(op="call_function", target=call_accumulate_grad)
         self._leaves = [_index(node.args[0]) for node in stores]
         self._executors: dict[_Plan, Executor | None] = {}
-        # Without checkpoints fullgraph=True raises, so one compiler's verdict is not another's.
+        # What Dynamo failed to trace when there are no checkpoints. It is cleared when
+        # the compiler changes, because one with fullgraph=True has to raise instead.
         self._untraceable: set[Hashable] = set()
         self._judged_by: CompilerFn | None = None
-        self._whole_may_refuse = True
+        self._whole_may_split = True
 
     def compile_if_whole(self, run: Run) -> None:
-        """A compiler that raises now leaves the autograd graph as it was."""
+        """
+        Calls the compiler during the capture, if the graph will not be split. If it
+        raises at that point, the autograd graph is left unchanged.
+        """
         compiler = self._compilers.choose(run.scope)
         may_be_cut = self._has_unpack_hooks or reducers.any_exist()
         if not may_be_cut and not self._may_be_cut(run, compiler, ()):
@@ -100,15 +107,13 @@ class CapturedBackward:
             self._executors[plan] = self._make_executor(plan)
         executor = self._executors[plan]
         if executor is None:
-            may_refuse = (
-                isinstance(compiler, DefaultCompiler) and self._whole_may_refuse
-            )
+            may_split = isinstance(compiler, DefaultCompiler) and self._whole_may_split
             try:
-                return self._call_whole(run, compiler, may_refuse, *args)
+                return self._call_whole(run, compiler, may_split, *args)
             except NotTraced as e:
                 nodes = self._graph.nodes
                 culprit = next((n for n in nodes if n.name == e.node_name), None)
-                self._whole_may_refuse = self._blame(plan, e, culprit, nodes, hooks)
+                self._whole_may_split = self._blame(plan, e, culprit, nodes, hooks)
             return self._call(run, *args)
 
         values = self._graph.slots.take(inputs)
@@ -127,18 +132,19 @@ class CapturedBackward:
 
     def _prepare_reducers(self, run: Run, inputs: Any) -> tuple[int, ...]:
         leaves = [inputs[index] for index in self._leaves]
-        # The capture has nothing for a leaf that is known to get no gradient.
+        # The graph has no accumulation for a leaf that is known to get no gradient, so
+        # report those leaves to DDP now.
         accumulated = set(map(id, leaves))
         for key in [key for key in run.waiting if key not in accumulated]:
             ddp_steps.tell(run, key)
         if self.has_reentrant_checkpoint or run.outer is not None:
-            return ()  # a bucket has leaves of several backwards
+            return ()  # a bucket spans several nested backwards
         return reducers.bucket_ends(run.waiting, leaves)
 
     def _call_whole(
-        self, run: Run, compiler: CompilerFn, may_refuse: bool, *args: Any
+        self, run: Run, compiler: CompilerFn, may_split: bool, *args: Any
     ) -> Any:
-        request = Request(args[0], None, args[1], may_refuse)
+        request = Request(args[0], None, args[1], may_split)
         return self._versions().call(compiler, run, request, *args)
 
     def _versions(self) -> CompiledVersions:
@@ -147,7 +153,8 @@ class CapturedBackward:
         return self._whole
 
     def _may_be_cut(self, run: Run, compiler: CompilerFn, frames: Any) -> bool:
-        # With create_graph=True, autograd has to record the backward as one.
+        # Grad mode means create_graph=True. Such a backward is not split, because
+        # autograd has to record it as a whole.
         return not torch.is_grad_enabled() and bool(
             self._has_checkpoints(run, frames)
             or run.scope.regional
@@ -166,7 +173,7 @@ class CapturedBackward:
             regional = False
         if compiler != self._judged_by:
             self._judged_by, self._untraceable = compiler, set()
-            self._whole_may_refuse = True
+            self._whole_may_split = True
         known = _untraceable if has_checkpoints else self._untraceable
         steps = self._graph.find(known, frames, hooks) if known else frozenset()
         return _Plan(frames, has_checkpoints, regional, steps, buckets)
@@ -185,8 +192,12 @@ class CapturedBackward:
         nodes: Sequence[Node],
         hooks: Any,
     ) -> bool:
-        """Makes a step of the culprit, or else of all Python. Returns whether that is new."""
-        # A check that fails is the fault of whatever gave the gradient.
+        """
+        Records that `culprit` must run eagerly, as a step. If it is not known, does so
+        for every hook and Python backward in `nodes`. Returns whether any of them is
+        new.
+        """
+        # If a getitem or validate_outputs fails, the cause is what produced its input.
         if culprit is not None and not calls.is_bookkeeping(culprit):
             suspects = [culprit]
         else:
@@ -227,7 +238,7 @@ class _CuttableGraph:
         return Slots(self._captured, self._working)
 
     def find(self, callees: set[Hashable], frames: Any, hooks: Any) -> frozenset[Node]:
-        """The nodes that call any of these."""
+        """Returns the nodes that call any of `callees`."""
         if frames not in self._hooks_of:
             saved = self._checkpoints(frames)
             nodes = [n for n in self._by_callee.get(call_hook, ()) if n not in saved]
@@ -240,7 +251,10 @@ class _CuttableGraph:
         return frozenset(found).union(*(self._by_callee.get(c, ()) for c in callees))
 
     def cuts(self, plan: _Plan) -> set[Node]:
-        """These do not depend on the steps, so a step changes only the segment that it is in."""
+        """
+        Returns the nodes before which to split between repeated blocks. They do not
+        depend on plan.steps, so a new step changes only the segment that contains it.
+        """
         key = plan.frames, plan.has_checkpoints, plan.regional
         if key not in self._cuts_of:
             self._cuts_of[key] = set()
@@ -271,8 +285,12 @@ class _CuttableGraph:
 
     def _cuts_after(self, ends: set[Node], plan: _Plan) -> set[Node]:
         """
-        A bucket ends at another place in each repeat of a block, and cuts there would have
-        the block compiled for each. So such a bucket waits for the end of its block.
+        Returns the nodes before which to split so that DDP can reduce a finished
+        bucket.
+
+        A bucket ends at a different place in each repeat of a block. Splitting there
+        would compile the block once per repeat, so such a bucket waits for the end of
+        its block.
         """
         bounds = self.cuts(plan).union(*(s[:1] for s in self._stretches(plan)))
         numbers = itertools.accumulate(node in bounds for node in self._with_reducers)
@@ -288,7 +306,7 @@ class _CuttableGraph:
         return {node: frame for node, frame in numbers.items() if frame is not None}
 
     def _stretches(self, plan: _Plan) -> list[list[Node]]:
-        """The nodes from each checkpoint to the next."""
+        """Groups the nodes into runs, each from one checkpoint to the next."""
         checkpoints = self._checkpoints(plan.frames)
         firsts = {frame: node for node, frame in reversed(checkpoints.items())}
         bounds = {*firsts.values(), *filter(_is_reentrant_checkpoint, self.nodes)}
@@ -310,7 +328,10 @@ def _frames(packed: Sequence[Any]) -> tuple[int | None, ...]:
 
 
 def _may_cut_unasked(compiler: CompilerFn) -> bool:
-    """CUDA graphs and the fusion of python_reducer's buckets both need the whole graph."""
+    """
+    Whether to split between repeated blocks when regional=None. CUDA graphs and the
+    bucket fusion of python_reducer both need the whole graph.
+    """
     if not isinstance(compiler, DefaultCompiler):
         return False
     kwargs, inductor = compiler.kwargs, torch._inductor

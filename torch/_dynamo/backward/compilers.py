@@ -1,4 +1,4 @@
-"""The default compiler, and what each compiler has made of a graph."""
+"""The default compiler_fn, and a cache of each compiler_fn's result for a graph."""
 
 import dataclasses
 from collections import deque
@@ -22,7 +22,7 @@ from .tracing import Failed, Request
 
 @dataclasses.dataclass(frozen=True)
 class DefaultCompiler:
-    """torch.compile as it is configured at one time. Equal ones share their results."""
+    """torch.compile with a snapshot of its arguments. Equal ones share their results."""
 
     kwargs: dict[str, Any]
 
@@ -74,8 +74,8 @@ class Version:
 
 class CompiledVersions:
     """
-    What each compiler has made of one graph. The C++ cache is keyed by the graph alone,
-    and keeps only the result of the compiler that came first.
+    The result of each compiler_fn for one graph. The C++ cache is keyed by the graph
+    alone, and keeps only the result of the first compiler_fn.
     """
 
     def __init__(self, graph: GraphModule) -> None:
@@ -103,7 +103,7 @@ class CompiledVersions:
     def call(
         self, compiler_fn: CompilerFn, run: Run, request: Request, *args: Any
     ) -> Any:
-        """Calls the graph, uncompiled if need be. Raises NotTraced if a cut could help."""
+        """Calls the graph, uncompiled if need be. Raises NotTraced if splitting may help."""
         version, will_raise = self.get(compiler_fn), False
         if not (version.failure and run.may_fall_back):
             request.draws_as_eager = version.draws_as_eager

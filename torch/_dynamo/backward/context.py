@@ -1,4 +1,4 @@
-"""The object behind torch.compiler.compiled_autograd()."""
+"""The context manager that torch.compiler.compiled_autograd() returns."""
 
 import functools
 import inspect
@@ -17,7 +17,10 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class CompiledAutogradContext:
-    """Holds no state of an entry, so it can be entered again, and on many threads."""
+    """
+    Each __enter__ keeps its state in a new Scope, so one instance can be entered
+    repeatedly, and on several threads.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Chooses where to cut a backward between the repeats of a block."""
+"""Chooses where to split a backward graph between the repeats of a block."""
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,9 +9,11 @@ from .calls import Form, is_formula
 from .repeats import longest_repeat, Repeat
 
 
-# Entering a compiled segment takes about as long as compiling saves on this many formulas.
+# Calling a compiled segment costs about as much time as compilation saves on this many
+# gradient computations (nodes for which is_formula is true).
 _FORMULAS_PER_SEGMENT = 32
-# The ends of a stretch are compiled too, so fewer segments would save no compile time.
+# The nodes before and after the repeats are compiled too, so fewer repeats than this
+# would save no compile time.
 _SEGMENTS_PER_STRETCH = 3
 
 
@@ -19,8 +21,11 @@ def between_repeats(
     nodes: Sequence[Node], forms: Mapping[Node, Form], always: bool, alone: bool = True
 ) -> list[Node]:
     """
-    The nodes before which to cut. Unless `always`, only where it pays. `alone` says that
-    `nodes` is the whole backward, so that even its smallest repeat is the one asked for.
+    Returns the nodes before which to split.
+
+    Unless `always` is set, it splits only where that is expected to save time. `alone`
+    means that `nodes` is the whole backward. With `always`, its longest repeat is then
+    used however small it is, because the user asked for a split.
     """
     by_call = itertools.groupby(nodes, lambda node: node.meta["call"])
     calls = [list(call) for _, call in by_call]
@@ -60,7 +65,7 @@ def _token(call: list[Node], forms: Mapping[Node, Form]) -> Hashable:
 
 
 def _values_crossing(calls: list[list[Node]]) -> list[int]:
-    """For a cut before each call, how many values it would have to hand over."""
+    """For a split before each call, returns how many values are live across it."""
     position = {node: i for i, call in enumerate(calls) for node in call}
     changes = [0] * (len(calls) + 2)
     for node, i in position.items():
@@ -71,7 +76,10 @@ def _values_crossing(calls: list[list[Node]]) -> list[int]:
 
 
 def _places(repeat: Repeat, crossing: list[int]) -> range:
-    """The bounds of whole repeats. Any start will do that leaves at least two."""
+    """
+    Returns the boundaries between repeats. Among the starting points that leave at
+    least two whole repeats, picks the one with the fewest values live across it.
+    """
     start, stop, period = repeat
     starts = range(start, min(start + period, stop - 2 * period + 1))
     first = min(starts, key=lambda i: crossing[i + period])

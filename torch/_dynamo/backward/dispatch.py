@@ -66,7 +66,7 @@ _ids = itertools.count()
 
 
 class Run:
-    """A compiled backward in progress. Only one thread at a time has any."""
+    """A compiled backward in progress. Only one thread at a time can have one."""
 
     # Whether the captured graph is running, as opposed to user code that it has called.
     in_graph = False
@@ -84,7 +84,7 @@ class Run:
     has_task = False
     # Whether it was started on one of the engine's device threads.
     is_on_worker = False
-    # What the capture is working on.
+    # The name of the autograd node that is being captured.
     capturing = ""
     # If it is being captured, the earlier captures of its graph.
     record: history.Record | None = None
@@ -93,11 +93,11 @@ class Run:
         self.scope, self.engine, self._args, self._kwargs = scope, engine, args, kwargs
         self.thread: int | None = get_ident()
         self.outer = own_run()
-        # Which of the backwards that the user has started it is, or is inside.
+        # Identifies the outermost backward. A nested one shares its id.
         self.id: int = next(_ids) if self.outer is None else self.outer.id
         # Why it is not compiled in full. See Note [Fallback in a compiled backward].
         self.causes: list[str] = [] if self.outer is None else self.outer.causes
-        # The parameters of which DDP has yet to be told.
+        # The parameters whose gradients DDP's reducer is still waiting for.
         self.waiting = reducers.Waiting()
         self._multithreading = torch._C._is_multithreading_enabled()
         # Dynamo's frame callback at the place where backward() was called.
@@ -133,7 +133,7 @@ class Run:
             place = f"in {self.capturing}, " if self.capturing else ""
             self.causes.append(place + fallback.describe(e))
             if self.record is not None:
-                self.record.refusal = self.causes[-1]
+                self.record.fallback_cause = self.causes[-1]
             result = _NOT_RUN
         if result is _NOT_RUN:
             # On this thread, so that its hooks see the scope, whatever their device.
@@ -194,7 +194,7 @@ class Run:
                 history.check_early(self.nodes, self.id)
         elif reducers.any_exist() and self.outer is None:
             waiting = reducers.waiting_for(self.nodes)
-            reducers.refuse_default_reducer(waiting)
+            reducers.check_no_default_reducer(waiting)
             if waiting and self.argument("create_graph"):
                 raise fallback.NotCompiled("it has create_graph=True and DDP")
 

@@ -1,10 +1,11 @@
 """
-Gives each gradient the dtype that the eager engine would cast it to.
+Casts each gradient to the dtype that the eager engine would give it.
 
-That depends on two things that are not in the key of the C++ cache. One is the
+That dtype depends on two things that are not in the key of the C++ cache. One is the
 grad_dtype of each leaf. The other is autocast around backward(), which can change the
-dtype of what a pasted AOTAutograd backward returns, as the capture does not check those
-results. So each call looks at both, and gets a copy of the graph if it needs casts.
+output dtypes of an inlined AOTAutograd backward, because those outputs do not go
+through validate_outputs. So each call checks both, and if it needs casts, runs a copy
+of the graph that has them.
 """
 
 import copy
@@ -26,7 +27,7 @@ _grad_dtype = operator.attrgetter("grad_dtype")
 
 
 class ByDtypes(Generic[_T]):
-    """Holds what `make` gives for each version of a graph."""
+    """Caches make(graph) for each combination of autocast and grad_dtypes."""
 
     def __init__(
         self,
@@ -37,7 +38,9 @@ class ByDtypes(Generic[_T]):
         """`add` is the function that sums two gradients."""
         self._gm, self._make, self._add = gm, make, add
         self._leaves = [node.args[0].args[1] for node in _accumulations(gm.graph)]
-        self._has_pasted = any("result_dtype" in node.meta for node in gm.graph.nodes)
+        self._has_aot_backward = any(
+            "result_dtype" in node.meta for node in gm.graph.nodes
+        )
         self._versions: dict[Any, _T] = {}
         self._captured_casts = False
 
@@ -50,7 +53,7 @@ class ByDtypes(Generic[_T]):
             wanted = run.argument("inputs") or ()
             leaves = [t if getattr(t, "is_leaf", False) else None for t in wanted]
             dtypes = [t is not None and t.grad_dtype for t in leaves]
-        autocast = self._has_pasted and torch._C._is_any_autocast_enabled()
+        autocast = self._has_aot_backward and torch._C._is_any_autocast_enabled()
         key = autocast, *dtypes
         version = self._versions.get(key)
         if version is None:
@@ -68,9 +71,9 @@ class ByDtypes(Generic[_T]):
         if autocast:
             for node in [n for n in graph.nodes if "result_dtype" in n.meta]:
                 cast = _cast(node, node.meta["result_dtype"])
-                paste = node.meta["origin"][0]
+                function_id = node.meta["origin"][0]
                 for user in [u for u in node.users if u is not cast]:
-                    if user.meta.get("origin", (None,))[0] != paste or (
+                    if user.meta.get("origin", (None,))[0] != function_id or (
                         user.meta["call"] != node.meta["call"]
                     ):
                         user.replace_input_with(node, cast)
@@ -88,12 +91,12 @@ class ByDtypes(Generic[_T]):
         return gm
 
     def _give_dtype(self, grad: Any, dtype: torch.dtype | None) -> Any:
-        """Casts each term of a leaf's gradient, before any hook sees it."""
+        """Casts each term of a leaf's gradient to `dtype`, before any hook sees it."""
         if grad is None:
             return None
         if grad.target is self._add:
             total = grad
-            while grad.args[0].target is self._add:  # too many to recurse
+            while grad.args[0].target is self._add:  # too deep for recursion
                 grad.update_arg(1, self._give_dtype(grad.args[1], dtype))
                 grad = grad.args[0]
             grad.args = tuple(self._give_dtype(term, dtype) for term in grad.args)

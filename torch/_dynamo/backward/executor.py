@@ -1,5 +1,6 @@
 """
-Runs the parts of a backward in order. See Note [Segments and steps in a compiled backward].
+Runs the parts of a split backward in order.
+See Note [Segments and steps in a compiled backward].
 
 The parts become the lines of one generated function:
 
@@ -10,9 +11,9 @@ The parts become the lines of one generated function:
     global_1(values[4], values[7])
     values[4] = values[7] = None
 
-A value is dropped at its last use. If that is in a segment, it is dropped before the call, so
-that the segment can free it as it goes. The values are in a list, and not in locals, so that
-another executor can take over in the middle of a backward.
+A value is released at its last use. If that is in a segment, it is released before the
+call, so that the segment can free it while it runs. The values are in a list, and not
+in locals, so that another executor can take over in the middle of a backward.
 """
 
 import operator
@@ -39,7 +40,7 @@ _PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
 
 class Slots:
-    """Where the inputs of a graph and the results of its nodes are in the list of values."""
+    """Assigns each input and node result of a graph an index in the list of values."""
 
     def __init__(self, root: GraphModule, graph: Graph) -> None:
         self.output = graph.output_node()
@@ -59,14 +60,17 @@ class Slots:
                 )
 
     def take(self, inputs: list[Tensor]) -> list[Any]:
-        """Empties `inputs`, as a compiled graph does."""
+        """Returns the initial list of values. Clears `inputs`, as a boxed call does."""
         values = [*map(inputs.__getitem__, self._inputs), *self._rest]
         inputs.clear()
         return values
 
 
 class Stopped(Exception):
-    """Dynamo did not trace a segment. All parts before it have run, and it has not."""
+    """
+    Raised when Dynamo could not trace a segment. All parts before that segment have
+    run, and the segment itself has not.
+    """
 
     def __init__(self, call: "SegmentCall", cause: NotTraced, taken: list[Any]) -> None:
         self.call, self.cause, self.taken = call, cause, taken
@@ -102,7 +106,7 @@ class Executor:
         self._run = writer.finish()
 
     def __call__(self, values: list[Any], *args: Any) -> Any:
-        """`args` are the other four arguments of a graph, the Run, and the compiler."""
+        """`args` are sizes, scalars, hooks, packed_data, the Run, and the compiler."""
         try:
             return self._run(values, *args)
         except Stopped as e:
@@ -113,7 +117,7 @@ class Executor:
 
 
 def _last_uses(parts: Sequence[Part], slots: Slots) -> list[list[int]]:
-    """For each part, the slots that nothing after it reads."""
+    """Returns, for each part, the slots whose last use is in that part."""
     needed = set(map(slots.of.get, slots.output.all_input_nodes))
     last_uses = []
     for part in reversed(parts):
@@ -124,14 +128,14 @@ def _last_uses(parts: Sequence[Part], slots: Slots) -> list[list[int]]:
 
 
 class _Code(str):
-    """Stands as it is in the repr of a container."""
+    """A string whose repr has no quotes, so the repr of a container is source code."""
 
     __slots__ = ()
     __repr__ = str.__str__
 
 
 class _Writer:
-    """Writes an executor's function. Functions and constants become its globals."""
+    """Generates an Executor's function. Functions and constants become its globals."""
 
     def __init__(self, slots: Slots, pattern: Pattern) -> None:
         self._slots, self._pattern = slots, pattern
@@ -154,7 +158,7 @@ class _Writer:
         self._lines.append(
             f"{results} = {self._code(call)}(inputs, {args}, run, compiler)"
         )
-        self._lines.append("del inputs")  # which not every compiler empties
+        self._lines.append("del inputs")  # not every compiler clears the list
 
     def recomputation(self, nodes: Sequence[Node]) -> None:
         results = ", ".join(self._code(node) if node.users else "_" for node in nodes)
@@ -182,7 +186,7 @@ class _Writer:
         )
         result = f"return {self._code(list(self._slots.output.args[0]))}"  # type: ignore[arg-type]
         source = "\n    ".join([header, *self._lines, result])
-        # With this name, warnings skip the frame as they skip the rest of torch.
+        # With a file name inside torch, warnings skip this frame like torch's others.
         exec(compile(source, f"{__file__}:generated", "exec"), self._globals)
         return self._globals["execute"]
 
@@ -226,8 +230,8 @@ class _Recomputation:
                 tensor = tensor.detach().requires_grad_()
             tensors.append(tensor)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            # Eager drops a block's inputs with its last node, but the engine holds on to
-            # all hooks for the whole of a compiled backward.
+            # Eager frees a checkpoint's inputs after its last node. The engine keeps
+            # all hooks alive until a compiled backward ends, so free the inputs here.
             packed[self._unpacks[0][1]].frame.release_inputs_if_unpacked()
         return tensors
 
@@ -257,7 +261,7 @@ class SegmentCall:
         args = inputs, sizes, scalars, hooks, packed + others
         if not inputs:  # Dynamo does not compile a frame that has no tensor
             return graph.versions.graph.forward(*args)
-        request = Request(inputs, graph, sizes, graph.may_refuse, self._has_checkpoints)
+        request = Request(inputs, graph, sizes, graph.may_split, self._has_checkpoints)
         try:
             return graph.versions.call(compiler, run, request, *args)
         except NotTraced as e:
@@ -267,11 +271,15 @@ class SegmentCall:
             raise Stopped(self, e, taken) from None
 
     def give_up(self, taken: list[Any]) -> None:
-        """No cut helps, so from now on Dynamo may break the graph, or raise."""
-        self.segment.graph_for(self._sort(taken)[0]).may_refuse = False
+        """Called if no split helps. From now on Dynamo may graph break, or raise."""
+        self.segment.graph_for(self._sort(taken)[0]).may_split = False
 
     def _sort(self, inputs: list[Any]) -> tuple[Aliases, tuple[Any, ...]]:
-        """Leaves distinct tensors in `inputs`, as Dynamo needs, and gives the rest."""
+        """
+        Removes duplicates and non-tensors from `inputs`, as Dynamo requires. Returns
+        each original item's index in `inputs` (None for a non-tensor), and the
+        non-tensors.
+        """
         if len(set(map(id, inputs))) == len(inputs) and _PLAIN_TENSORS.issuperset(
             map(type, inputs)
         ):

@@ -1,17 +1,18 @@
 """
-Says why a backward is not compiled.
+Detects and reports the reasons for which a backward falls back to eager.
 
 Note [Fallback in a compiled backward]
-What can be done about a failure depends on how far the backward has come:
+How a failure is handled depends on how far the backward has got:
 
-- Until the engine has finished its capture, the autograd graph can be run eagerly
-  instead. The exception is the time in which the engine has swapped a node's saved
-  tensors for fake ones. Run.intact tells these apart.
-- After that, the engine has released the saved tensors. A graph that does not compile is
-  run as the Python that it is. See tracing.py.
+- Until the engine has finished its capture, the autograd graph can still be run by the
+  eager engine instead. The exception is while the engine has swapped a node's saved
+  tensors for fake ones. Run.intact is false during that time.
+- After the capture, the engine has released the saved tensors. If the captured graph
+  fails to compile, its forward() is run uncompiled. See tracing.py.
 
-Either way, no part of the backward has run twice. The warning comes once the backward
-has finished, as an error in the user's own code also fails a capture or a compile.
+Either way, no part of the backward runs twice. The warning is issued only after the
+backward has finished, because an error in the user's own code also makes a capture or a
+compile fail.
 """
 
 import os
@@ -37,7 +38,7 @@ _warned: set[str] = set()
 
 
 class NotCompiled(RuntimeError):
-    """Raised to the user only under fallback=False."""
+    """A reason to fall back to eager. The user sees it only with fallback=False."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
@@ -52,7 +53,7 @@ def reset() -> None:
 
 
 def check_modes(create_graph: bool, grads: Sequence[Any]) -> None:
-    """The engine would capture each of these, and then not give eager's result."""
+    """Raises for the modes in which a captured graph would not match eager."""
     if torch._C._are_functorch_transforms_active():
         raise NotCompiled("it is inside a torch.func transform")
     if create_graph:
@@ -72,10 +73,10 @@ def check_modes(create_graph: bool, grads: Sequence[Any]) -> None:
 def describe(error: BaseException) -> str:
     if isinstance(error, NotCompiled):
         return error.cause
-    # The rest is a C++ stack, or advice on how to debug or turn off the compiler.
+    # Drop the C++ stack trace, and advice on how to debug or disable the compiler.
     tail = r"\n\n|\n *Hint:|Exception raised from|You can turn off"
     text = " ".join(re.split(tail, str(error))[0].split())
-    # A fake op's arguments would hide its error.
+    # Drop the arguments of a failed fake op, which would bury its error message.
     text = re.sub(
         r"Explanation: Dynamo failed to run FX node.*?\): got", "and got", text
     )
@@ -83,7 +84,10 @@ def describe(error: BaseException) -> str:
 
 
 def user_frame() -> tuple[int, str]:
-    """The caller's stacklevel for the innermost frame outside torch, and its line."""
+    """
+    Finds the innermost frame outside torch. Returns the stacklevel with which the
+    caller can warn at that frame, and its "file:line".
+    """
     level, frame = 1, sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
         level, frame = level + 1, frame.f_back
@@ -91,12 +95,12 @@ def user_frame() -> tuple[int, str]:
 
 
 def report(causes: Sequence[str]) -> None:
-    """Called once for each backward that was not compiled in full."""
+    """Counts, logs and warns. Called once for each backward that fell back."""
     counters["compiled_autograd"]["fallbacks"] += 1
     level, line = user_frame()
     for cause in dict.fromkeys(causes):
         graph_break_log.debug("The backward at %s fell back: %s", line, cause)
-        # Numbers, and details on a second line, do not make it another cause.
+        # Warn once per cause, ignoring numbers and anything after the first line.
         key = re.sub(r"0x\w+|-?\d[\d.e-]*|\n.*", "", cause)
         if key not in _warned:
             _warned.add(key)

@@ -1,12 +1,14 @@
 """
-Runs a captured backward as the one node of an eager backward, if C++ code needs that.
+Runs a captured backward as the only node of an eager backward, if C++ code needs that.
 
 Note [A graph task for a compiled backward]
-The engine never finishes the graph task of a backward that it has compiled, so callbacks
-that C++ queues on it do not run. Those of an eager backward around the graph do.
+The engine never finishes the GraphTask of a backward that it has compiled, so the final
+callbacks that C++ code queues on it do not run. If the captured graph runs inside an
+eager backward, they are queued on that backward's GraphTask, and do run.
 
-That task does not have the real nodes, or it would run them. Python hooks ask which nodes
-are going to run, as register_multi_grad_hook does, so they need the engine's own task.
+That GraphTask cannot contain the real autograd nodes, or it would execute them. Python
+hooks may ask which nodes are going to run, as register_multi_grad_hook does, so a graph
+with such hooks has to stay in the original GraphTask.
 """
 
 from collections.abc import Callable
@@ -21,7 +23,7 @@ from .dispatch import Run, run_in_cpp
 
 
 class TaskPolicy:
-    """Tells which calls of one captured graph get a task."""
+    """Decides which calls of one captured graph run inside an eager GraphTask."""
 
     def __init__(self, gm: GraphModule) -> None:
         nodes = [node for node in gm.graph.nodes if not calls.is_unpack(node)]
@@ -50,7 +52,7 @@ class _Work(torch.autograd.Function):
 
 
 def call_in_task(run: Run, fn: Callable[..., Any], *args: Any) -> Any:
-    """The callbacks that fn queues have run when this returns."""
+    """Calls fn inside a new eager GraphTask, and runs the callbacks that it queues."""
     results: list[Any] = []
     with torch.inference_mode(False), torch.enable_grad():
         anchor = torch.empty((), device="cpu", requires_grad=True)

@@ -1,11 +1,12 @@
 """
-Bounds how often backwards are captured, and says why one is captured again.
+Limits how often a backward is captured, and logs why it is captured again.
 
-The engine's cache has no limit. Its key holds each number that a node has saved, so a
-bound or a rate that changes with every step is captured and compiled at every step.
+The engine's cache has no size limit. Its key contains every Python number that a node
+has saved, so a clamp bound or a rate that changes in every iteration causes a new
+capture and compile in every iteration.
 
-Limits count the backwards that the user starts. All captures that one of them needs for
-its reentrant checkpoints count as one.
+The limits count the backward calls that the user makes. All the captures that one call
+needs for its reentrant checkpoints count as one.
 """
 
 import dataclasses
@@ -23,25 +24,26 @@ from .fallback import NotCompiled, user_frame
 
 recompiles_log = getArtifactLogger(__name__, "recompiles")
 
-# Each miss adds its key to the engine's cache for good, even if it is not captured. So a
-# graph that has missed this often in a row is no longer looked up.
+# Each miss permanently adds its key to the engine's cache, even if the graph is not
+# captured. So after this many misses in a row, a graph is no longer looked up.
 _MAX_MISSES = 32
-# To know such a graph takes a walk, which is done for this many backwards after a miss.
+# Recognizing such a graph takes a traversal of the autograd graph. That is done only
+# for this many backwards after a capture was denied.
 _EARLY_CHECKS = 16
 _LIMIT = "torch._dynamo.config.compiled_autograd_capture_limit"
 
 
 @dataclasses.dataclass
 class Record:
-    """The captures of all graphs that have the same kinds of nodes in the same order."""
+    """The history of all autograd graphs that have the same sequence of node names."""
 
-    # What the nodes had saved at the last capture.
+    # The non-tensor values that each node had saved at the last capture.
     saved: list[dict[str, str]]
     backwards: set[int] = dataclasses.field(default_factory=set)
     repeats: bool = False
     misses: int = 0
     # Why the last capture failed, or why there will be no more.
-    refusal: str = ""
+    fallback_cause: str = ""
 
     def note_run(self, backward: int) -> None:
         self.misses = 0
@@ -69,18 +71,24 @@ def wants_early_check() -> bool:
 
 
 def check_early(nodes: Sequence[Any], backward: int) -> None:
-    """Raises, before the engine looks it up, for a graph that is not worth looking up."""
+    """
+    Called before the engine's cache lookup. Raises NotCompiled for a graph that would
+    not be captured anyway.
+    """
     global _early_checks
     _early_checks -= 1
     names = _names(nodes)
     if (record := _records.get(names)) is None:
         _check_new(names, backward)
     elif record.misses >= _MAX_MISSES:
-        _refuse(record.refusal)
+        _fall_back(record.fallback_cause)
 
 
 def admit(nodes: Sequence[Any], backward: int, limited: bool) -> Record:
-    """Called for each miss in the engine's cache. Raises if it is not to be captured."""
+    """
+    Called for each miss in the engine's cache. Raises NotCompiled if the graph should
+    not be captured.
+    """
     names = _names(nodes)
     record = _records.get(names)
     limit = config.compiled_autograd_capture_limit
@@ -95,11 +103,11 @@ def admit(nodes: Sequence[Any], backward: int, limited: bool) -> Record:
         reason = _other_values(names, record.saved, saved)
         if limited and len(record.backwards - {backward}) >= limit:
             record.misses += 1
-            record.refusal = record.refusal or (
+            record.fallback_cause = record.fallback_cause or (
                 f"it was captured {limit} times ({_LIMIT}). This time, {reason}"
             )
-            _refuse(record.refusal)
-        record.saved, record.refusal = saved, ""
+            _fall_back(record.fallback_cause)
+        record.saved, record.fallback_cause = saved, ""
         record.repeats |= backward not in record.backwards
     record.backwards.add(backward)
     if reason:
@@ -109,10 +117,13 @@ def admit(nodes: Sequence[Any], backward: int, limited: bool) -> Record:
 
 
 def _check_new(names: tuple[str, ...], backward: int) -> None:
-    """Past the limit, a graph is captured only when it comes for the second time."""
+    """
+    Raises NotCompiled if a graph that was never captured is over a limit. Once too many
+    graphs were seen only once, a new one is captured on its second occurrence.
+    """
     earlier = {b for r in _records.values() for b in r.backwards} - {backward}
     if len(earlier) >= config.accumulated_recompile_limit:
-        _refuse(
+        _fall_back(
             f"{len(earlier)} backwards have been captured "
             "(torch._dynamo.config.accumulated_recompile_limit)"
         )
@@ -120,13 +131,13 @@ def _check_new(names: tuple[str, ...], backward: int) -> None:
     is_over = len(single & earlier) >= config.compiled_autograd_capture_limit
     if is_over and hash(names) not in _seen_once:
         _seen_once.append(hash(names))
-        _refuse(
+        _fall_back(
             f"{len(single & earlier)} captured graphs never came again ({_LIMIT}), so a "
             f"new one waits until it does\n{_other_nodes(names)}"
         )
 
 
-def _refuse(cause: str) -> NoReturn:
+def _fall_back(cause: str) -> NoReturn:
     global _early_checks
     _early_checks = _EARLY_CHECKS
     raise NotCompiled(cause)
@@ -138,7 +149,7 @@ def _names(nodes: Sequence[Any]) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _constants(kind: type) -> list[str]:
-    """The attributes of a built-in node that are neither tensors nor sizes of tensors."""
+    """Returns the _saved_* attributes of a node type, except tensors and sizes."""
     names = [n for n in dir(kind) if n.startswith("_saved_") and "_sym_" not in n]
     return [name for name in names if not hasattr(kind, f"_raw{name}")]
 

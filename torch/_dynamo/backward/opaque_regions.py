@@ -1,4 +1,4 @@
-"""Carries the higher order ops that Dynamo refuses from an AOTAutograd backward past it."""
+"""Wraps HOPs that Dynamo cannot trace (invoke_subgraph) in allow_in_graph functions."""
 
 from typing import Any
 
@@ -9,27 +9,27 @@ from torch.fx import Graph, GraphModule, Node
 
 def with_opaque_regions(gm: GraphModule, prefix: str, hide: bool = True) -> GraphModule:
     """
-    Puts each call of invoke_subgraph, and of any higher order op whose body mutates, into
-    a function that Dynamo does not look into.
+    Replaces each call of invoke_subgraph, and each auto_functionalized_v2 call of a HOP
+    whose subgraph mutates an input, with a call of an allow_in_graph function.
 
-    Dynamo refuses those ops, and has no need to trace a body a second time. AOTAutograd
-    sees the op again, and still compiles all calls with one identifier once. Identifiers
-    are unique only within `gm`, so they get the prefix.
+    Dynamo cannot trace those ops, and does not need to trace their subgraphs a second
+    time. AOTAutograd sees the op again, and still compiles all calls with the same
+    identifier once. Identifiers are unique only within `gm`, so they get `prefix`.
     """
     modules = [m for m in gm.modules() if isinstance(m, GraphModule)]
-    if not any(_is_refused(node) for m in modules for node in m.graph.nodes):
+    if not any(_is_untraceable(node) for m in modules for node in m.graph.nodes):
         return gm
 
     graph = Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
     result = GraphModule(gm, graph)
-    regions = [node for node in graph.nodes if _is_refused(node)]
+    regions = [node for node in graph.nodes if _is_untraceable(node)]
     bodies = {
         n.target for r in regions for n in r.all_input_nodes if n.op == "get_attr"
     }
     for name, child in list(result.named_children()):
         if isinstance(child, GraphModule):
-            visible = hide and name not in bodies  # such as a branch of cond
+            visible = hide and name not in bodies  # e.g. a branch of cond
             setattr(result, name, with_opaque_regions(child, prefix, visible))
     for node in regions:
         if "identifier" in node.kwargs:
@@ -42,7 +42,7 @@ def with_opaque_regions(gm: GraphModule, prefix: str, hide: bool = True) -> Grap
     return result
 
 
-def _is_refused(node: Node) -> bool:
+def _is_untraceable(node: Node) -> bool:
     hops = torch.ops.higher_order
     if node.target is hops.auto_functionalized_v2:
         return isinstance(node.args[0], torch._ops.HigherOrderOperator)

@@ -1,14 +1,15 @@
 """
-Puts a captured backward in the order in which the eager engine would run it.
+Sorts a compiled autograd graph into the order in which the eager engine would run it.
 
-The capture walks the autograd graph depth first. The eager engine takes, of the nodes
-that are ready, the one that the forward made last. Hooks can see the difference. It also
-keeps the nodes of one layer together, so that a layer's memory is freed before the next
-one starts, and equal layers give equal code.
+The capture visits the autograd graph depth first. The eager engine runs the ready node
+with the highest sequence number, which is the one that the forward created last. Hooks
+can observe the difference. The eager order also keeps the nodes of one layer together,
+so a layer's memory is freed before the next one starts, and equal layers give equal
+code.
 
-A backward that AOTAutograd has compiled is one node to the engine, but is pasted into
-the graph op by op. Its leaves get their gradients as soon as each is computed, as they
-would have without that compile.
+An AOTAutograd backward is a single node to the engine, but is inlined into the graph op
+by op. The gradient of each of its leaves is accumulated as soon as it is computed, as
+it would be if the forward had not been compiled.
 """
 
 import heapq
@@ -27,23 +28,26 @@ from .walk import node_of
 
 class EagerOrder:
     """
-    A call is what the engine does for one autograd node: its hooks, its formula, and
-    adding its results to the gradients of the next nodes. Afterwards each FX node has
-    the position of its call in meta["call"].
+    Records which FX nodes belong to which autograd node, and sorts them in apply().
+
+    A "call" is everything that the engine does for one autograd node: running its hooks
+    and its backward function, and adding the results to the gradients of the next
+    nodes. After apply(), each FX node has the position of its call in meta["call"].
     """
 
     def __init__(self) -> None:
         self._graph: Any = None
         self._last: Any = None
         self._names: list[str] = []
-        # The FX nodes after which the calls begin.
+        # For each FX node, how many calls begin right after it.
         self._starts: Counter[Node] = Counter()
-        # For the inputs of pasted graphs, and for leaves. None if it is not known.
+        # The storage of each leaf, and of each input of an inlined AOTAutograd
+        # backward. None if it is not known.
         self._storages: dict[Node, StorageWeakRef | None] = {}
-        self._pasted: set[int] = set()
+        self._inlined: set[int] = set()
 
     def begin(self, graph: Graph) -> None:
-        """Called once the graph has read its arguments."""
+        """Called after the nodes that read the graph's arguments have been created."""
         self._graph = graph
 
     @property
@@ -58,8 +62,8 @@ class EagerOrder:
     def end(self) -> None:
         self._last = next(iter(reversed(self._graph.nodes)))
 
-    def note_pasted(self) -> None:
-        self._pasted.add(len(self._names) - 1)
+    def note_inlined(self) -> None:
+        self._inlined.add(len(self._names) - 1)
 
     def note_tensor(self, node: Node, tensor: torch.Tensor | None) -> None:
         self._storages[node] = None
@@ -70,7 +74,10 @@ class EagerOrder:
             self._storages[node] = StorageWeakRef(tensor.untyped_storage())
 
     def apply(self, roots: Any, inputs: Any, add: Callable[..., Any]) -> None:
-        """`roots` and `inputs` are the engine's arguments, and `add` sums two gradients."""
+        """
+        Reorders the graph. `roots` and `inputs` are the arguments of the engine's
+        run_backward, and `add` is the function that sums two gradients.
+        """
         calls: list[list[Node]] = [[] for _ in self._names]
         index = -1
         for node in self._graph.nodes:
@@ -85,13 +92,13 @@ class EagerOrder:
         for position, index in enumerate(order):
             for node in calls[index]:
                 node.meta["call"] = position
-        pasted = {i for i, index in enumerate(order) if index in self._pasted}
+        inlined = {i for i, index in enumerate(order) if index in self._inlined}
         calls = [calls[index] for index in order]
         _reorder_sums(calls, add)
 
         for node in itertools.chain.from_iterable(calls):
             end.prepend(node)
-        for position in pasted:
+        for position in inlined:
             self._hoist_leaves(calls, position)
 
     def _hoist_leaves(self, calls: list[list[Node]], position: int) -> None:
@@ -105,7 +112,7 @@ class EagerOrder:
             if not isinstance(variable, Node):
                 return
             sources = [s for n in leaf for s in n.all_input_nodes if s not in leaf]
-            if any(n.target is call_hook for n in leaf):  # which may update the leaf
+            if any(n.target is call_hook for n in leaf):  # a hook may update the leaf
                 storage = self._storages.get(variable)
                 keys = (storage, None) if storage else last_reads
                 sources += [last_reads[key] for key in keys if key in last_reads]
@@ -140,7 +147,7 @@ def _may_return_view(node: Node) -> bool:
 
 
 def _reorder_sums(calls: list[list[Node]], add: Callable[..., Any]) -> None:
-    """Adds each term of a gradient in the call that gives it."""
+    """Moves the addition of each term of a gradient to the call that produces it."""
     sums = [node for call in calls for node in call if node.target is add]
     for call in calls:
         call[:] = [node for node in call if node.target is not add]
@@ -159,7 +166,10 @@ def _reorder_sums(calls: list[list[Node]], add: Callable[..., Any]) -> None:
 
 
 def _eager_order(roots: Any, inputs: Any, names: Sequence[str]) -> list[int]:
-    """The indices of the capture's calls, of which the first is the engine's GraphRoot."""
+    """
+    Returns the indices of the captured calls, in the eager engine's order. The first is
+    the engine's GraphRoot.
+    """
     edges: dict[Any, list[Any]] = {None: list(map(node_of, roots))}
     pending = list(edges[None])
     while pending:
@@ -191,7 +201,9 @@ def _latest_first(node: Any, arrival: int) -> tuple[int, int]:
 def _walk(
     edges: dict[Any, list[Any]], priority: Callable[[Any, int], tuple[int, int]]
 ) -> Iterator[Any]:
-    """Gives each node once all that lead to it have been given, least priority first."""
+    """
+    Yields the nodes in topological order, lowest `priority` first among the ready.
+    """
     waits: dict[Any, int] = defaultdict(int)
     for node in itertools.chain.from_iterable(edges.values()):
         waits[node] += 1

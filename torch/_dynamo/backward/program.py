@@ -1,23 +1,26 @@
 """
-Cuts the nodes of a captured backward into the parts that run one after another.
+Splits the nodes of a captured backward into parts that run one after another.
 
 Note [Segments and steps in a compiled backward]
-A segment is a stretch of the graph that goes to the compiler: built-in formulas, and
-Python that Dynamo traces whole. Segments with the same code are compiled once.
+A segment is a run of consecutive nodes that is passed to the compiler as one graph. It
+holds built-in autograd nodes, and the hooks and Python backward functions that Dynamo
+traces without a graph break. Segments with the same code are compiled once.
 
-A step runs eagerly, on real tensors and real Nones. It is a checkpoint's recomputation,
-which has to run as its forward ran, or Python that Dynamo cannot trace. Since a segment
-is compiled when it is first called, nothing about a step's results has to be predicted.
+A step runs eagerly between segments, on real tensors and real Nones. It is either a
+checkpoint's recomputation, which has to run the way its forward ran, or Python code
+that Dynamo cannot trace. A segment is compiled when it is first called, so nothing
+about the results of an earlier step has to be predicted.
 
-A segment gives the gradients of its leaves as results, and they are stored right after
-it. So its code does not depend on whether a leaf has a .grad already, and a step sees
-every .grad that it would see in eager. The hooks that follow a store wait with it, but
-never past other Python. Python in a segment must not touch .grad, and is made a step if
-it does. See tracing.py.
+A segment returns the gradients of its leaves, and they are stored in .grad right after
+it. So its code does not depend on whether a leaf already has a .grad, and a step sees
+every .grad that it would see in eager. The hooks that run after an accumulation are
+delayed along with it, but never past another hook or Python backward. Python code in a
+segment must not access .grad, and becomes a step if it does. See tracing.py.
 
-DDP is told of a gradient after that leaf's hooks. If that completes a bucket, it starts a
-collective, which must not wait past other Python either: that may have collectives too,
-and a rank that runs eagerly has them in eager's order.
+DDP's reducer is notified of a gradient after that leaf's hooks. If that completes a
+bucket, the reducer starts a collective. That must not be delayed past other Python code
+either, because such code may issue collectives too, and a rank that runs eagerly issues
+them all in eager's order.
 """
 
 import dataclasses
@@ -42,7 +45,7 @@ from .ddp_steps import tell_reducers
 class Kind(enum.Enum):
     SEGMENT = enum.auto()
     STEP = enum.auto()
-    # The step that unpacks all that one checkpoint has saved.
+    # A step that unpacks all the tensors that one checkpoint has saved.
     RECOMPUTATION = enum.auto()
 
 
@@ -52,12 +55,16 @@ class Part:
     nodes: list[Node]
     # The values that it takes from the graph's arguments and from earlier parts.
     args: list[Node] = dataclasses.field(default_factory=list)
-    # Those of its nodes that a later part or the graph's output uses.
+    # The nodes in it that a later part or the graph's output uses.
     results: list[Node] = dataclasses.field(default_factory=list)
 
 
 def working_copy(captured: Graph) -> Graph:
-    """The graph with each accumulation in two halves, and no node that stands for nothing."""
+    """
+    Returns a copy of the graph that is ready to be split. Each call_accumulate_grad
+    becomes a defer_accumulate_grad and a finish_accumulate_grad, and the stub for final
+    callbacks is removed.
+    """
     graph = Graph()
     graph.output(graph.graph_copy(captured, {}))
     nodes: list[Any] = list(graph.nodes)
@@ -72,7 +79,7 @@ def working_copy(captured: Graph) -> Graph:
             store.meta["call"] = node.meta["call"]
             if old is not None and old.target is getattr:
                 graph.erase_node(old)
-    # No cut is to come between a tuple and its items.
+    # Move each getitem next to its tuple, so that no split comes between them.
     for node in reversed(nodes):
         if node.target is operator.getitem and not read_of(node):
             node.meta["call"] = node.args[0].meta["call"]
@@ -90,7 +97,10 @@ def working_copy(captured: Graph) -> Graph:
 
 
 def computations(graph: Graph) -> list[Node]:
-    """The nodes that belong in a part. Each part reads the graph's arguments for itself."""
+    """
+    Returns the nodes to distribute among the parts. Reads of the graph's arguments are
+    left out, because each part does its own.
+    """
     skipped = ("placeholder", "get_attr", "output")
     return [n for n in graph.nodes if n.op not in skipped and not read_of(n)]
 
@@ -102,7 +112,10 @@ def split(
     cuts: Container[Node] = (),
     bucket_ends: Container[Node] = (),
 ) -> list[Part]:
-    """`checkpoints` gives the checkpoint of each unpack hook that has one."""
+    """
+    Splits `nodes` into parts, in execution order. `checkpoints` maps each unpack hook
+    that belongs to a checkpoint to that checkpoint.
+    """
     saved = defaultdict(list)
     for node in nodes:
         if node in checkpoints:

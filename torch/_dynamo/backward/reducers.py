@@ -1,8 +1,8 @@
 """
-Tells DDP's reducers of the gradients that a compiled backward has accumulated.
+Finds the DDP reducers that wait for the gradients of a compiled backward.
 
-See Note [DDP under compiled autograd]. The engine's cache does not know which leaves are
-DDP's, so each backward looks for them in the real graph.
+See Note [DDP under compiled autograd]. The key of the engine's cache does not say which
+leaves belong to DDP, so each backward looks for them in the real autograd graph.
 """
 
 from collections import Counter, defaultdict
@@ -14,9 +14,9 @@ from torch.nn.parallel.distributed import _live_reducers
 
 
 class Waiting(dict[int, list[tuple[Any, int]]]):
-    """By the id of a parameter: the reducers that wait for it, each with its index there."""
+    """Maps id(parameter) to a (reducer, index) for each reducer that waits for it."""
 
-    # For how many parameters each reducer is waiting.
+    # How many parameters each reducer is still waiting for.
     counts: Counter[Any]
 
 
@@ -41,8 +41,8 @@ def waiting_for(nodes: Iterable[Any]) -> Waiting:
     return waiting
 
 
-def refuse_default_reducer(waiting: Waiting) -> None:
-    """What the engine raises for a reducer that is built with use_python_reducer=False."""
+def check_no_default_reducer(waiting: Waiting) -> None:
+    """Raises the error that the engine raises for use_python_reducer=False."""
     if not all(reducer.is_stand_in for reducer in waiting.counts):
         raise RuntimeError(
             "Compiled autograd is not compatible with C++ DDP Reducer, please use "

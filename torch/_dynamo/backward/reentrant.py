@@ -1,13 +1,14 @@
 """
-Compiles the backward that a reentrant checkpoint starts from inside a compiled backward.
+Compiles the nested backward that a reentrant checkpoint starts in a compiled backward.
 
-The C++ engine holds a mutex for as long as it calls a captured graph, and cannot capture
-or look up another meanwhile. So a graph with such a checkpoint is not run in that call,
-but once the engine has returned.
+The C++ engine holds a mutex for as long as it is calling a captured graph, and cannot
+capture or look up another graph meanwhile. So a graph with such a checkpoint does not
+run during that call, but after the engine has returned.
 
-Its Python still expects to be inside a backward: it may queue a callback, or ask which
-nodes will run. So it runs as the first node of an eager backward of the same roots, and
-an exception ends that before it reaches them.
+Its Python code still expects to be inside a backward: it may queue a callback, or ask
+which nodes will run. So the graph runs as the first node of an eager backward from the
+same roots. That node then raises _Finished, which ends the eager backward before it
+reaches the real nodes.
 """
 
 import functools
@@ -20,12 +21,13 @@ from torch.utils.checkpoint import CheckpointFunction
 from .dispatch import Run, run_in_cpp
 
 
-# Past 60 nested backwards the engine starts a new thread, and each level here takes two.
+# The engine starts a new thread after 60 nested backwards, and each level of
+# checkpoints uses two.
 _MAX_DEPTH = 24
 
 
 def hand_over(run: Run, fn: Callable[..., Any], *args: Any) -> bool:
-    """Leaves the call for after the engine's return, if this backward allows that."""
+    """Defers fn(*args) until the engine has returned. Returns False if it cannot."""
     if not _can_wait(run):
         return False
     work = functools.partial(fn, *args)
@@ -37,7 +39,8 @@ def _can_wait(run: Run) -> bool:
     depth, outer = 0, run.outer
     while outer is not None:
         depth, outer = depth + 1, outer.outer
-    # A reentrant checkpoint does not support `inputs`, and so the engine has no results.
+    # A deferred graph cannot return gradients to the engine. There are none to return
+    # without `inputs`, which a reentrant checkpoint does not support anyway.
     return (
         depth < _MAX_DEPTH
         and not run.argument("inputs")
@@ -80,7 +83,8 @@ def _run_in_a_backward(run: Run, work: Callable[[], Any]) -> None:
 def _run_nested(outer: Run, args: Any, kwargs: Any) -> Any:
     function, outer.function = outer.function, None
     try:
-        # The checkpoint recomputes with grad mode on, and then calls backward().
+        # CheckpointFunction recomputes with grad mode on, and then calls backward()
+        # with grad mode off. Only that last call is compiled.
         if function is CheckpointFunction and not torch.is_grad_enabled():
             return Run(outer.scope, outer.engine, args, kwargs).execute()
         return run_in_cpp(outer.engine, *args, **kwargs)

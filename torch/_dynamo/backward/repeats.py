@@ -1,4 +1,4 @@
-"""Finds the stretches of a sequence that repeat, in about linear time."""
+"""Finds the repeating runs in a sequence, in about linear time."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -9,7 +9,7 @@ _CANDIDATES = 6
 
 
 class Repeat(NamedTuple):
-    """Each item in [start + period, stop) equals the one that is a period before it."""
+    """Each item in [start + period, stop) equals the item `period` places earlier."""
 
     start: int
     stop: int
@@ -21,7 +21,10 @@ class Repeat(NamedTuple):
 
 
 def longest_repeat(items: Sequence[Hashable]) -> Repeat | None:
-    """Of the stretches that hold a block twice or more, the one that repeats most."""
+    """
+    Among the runs that contain a block at least twice, returns the one with the most
+    items after its first block.
+    """
     numbers: dict[Hashable, int] = {}
     ids = [numbers.setdefault(item, len(numbers)) for item in items]
     repeats = [_longest_with_period(ids, period) for period in _likely_periods(ids)]
@@ -33,7 +36,7 @@ def longest_repeat(items: Sequence[Hashable]) -> Repeat | None:
 
 
 def _likely_periods(ids: list[int]) -> list[int]:
-    """What occurs once in a block occurs again a period later."""
+    """Guesses periods from the distances between equal items, or windows of items."""
     gaps: Counter[int] = Counter()
     for width in (1, 8):
         last: dict[tuple[int, ...], int] = {}
@@ -42,7 +45,8 @@ def _likely_periods(ids: list[int]) -> list[int]:
             if window in last:
                 gaps[i - last[window]] += 1
             last[window] = i
-    # The parts of a long block repeat more often than it does, but cover less.
+    # A short pattern inside a long block repeats more often than the block does, but
+    # covers fewer items. So rank the distances in both ways.
     covered = Counter({gap: gap * count for gap, count in gaps.items() if count > 1})
     best = gaps.most_common(_CANDIDATES) + covered.most_common(_CANDIDATES)
     return sorted({gap for gap, _ in best})

@@ -1,8 +1,9 @@
 """
-Where compiled autograd is on, and with which compiler.
+Tracks where compiled autograd is enabled, and with which compiler.
 
-Entering a scope only sets a context variable. See Note [Compiled autograd scopes] for
-how a backward acts on it.
+A Scope is one entry into a context that turns compiled autograd on or off. Entering it
+only sets a context variable. See Note [Compiled autograd scopes] for how a backward
+acts on it.
 """
 
 from collections.abc import Callable
@@ -39,38 +40,39 @@ class Scope:
         self.compiler_fn = compiler_fn
         self.dynamic = dynamic
         self.regional = regional
-        # None is for _enable() and the config. They raise what the engine or the compiler
-        # raises, and fall back only where a compiled backward would be wrong.
+        # None is for _enable() and config.compiled_autograd. They propagate errors from
+        # the engine or the compiler, and fall back to eager only where a compiled
+        # backward would be wrong.
         self.fallback = fallback
-        # Also covers threads that are in no scope, ignores the config, and ends on
-        # reset(). This is the meaning of compiled_autograd._enable().
+        # If set, the scope also covers threads that are in no scope, ignores
+        # config.compiled_autograd, and ends on reset(). _enable() works this way.
         self.process_wide = process_wide
-        # The context manager of the user's that this is an entry into, if any.
+        # The user-facing context manager that created this scope, if any.
         self.owner = owner
         self.parent: Scope | None = None
         # Whether config.compiled_autograd is true only because a scope has set it.
-        self.lends_config = False
+        self.has_set_config = False
         self._revert_config: Callable[[], None] | None = None
 
     def __enter__(self) -> None:
         self.parent = _innermost_scope.get()
         enabled = self.compiler_fn is not None
-        lent = self.parent is not None and self.parent.lends_config
+        set_by_parent = self.parent is not None and self.parent.has_set_config
         if enabled:
             _prepare()
         if self.process_wide:
-            self.lends_config = lent
+            self.has_set_config = set_by_parent
             _process_wide_scopes.append(self)
-        elif enabled or lent or self.owner is not None:
-            self.lends_config = enabled and not config_set_by_user()
+        elif enabled or set_by_parent or self.owner is not None:
+            self.has_set_config = enabled and not config_set_by_user()
             self._revert_config = _patch_config[enabled]()
         _innermost_scope.set(self)
 
     def __exit__(self, *exc_info: object) -> None:
         if self in _process_wide_scopes:
             _process_wide_scopes.remove(self)
-        # A token would not do: fixtures and generators leave a scope from another
-        # context than they entered it in.
+        # ContextVar.reset(token) would not work here: fixtures and generators may exit
+        # a scope in another Context than the one in which they entered it.
         innermost = scope = _innermost_scope.get()
         while scope is not None and scope is not self:
             scope = scope.parent
@@ -86,7 +88,7 @@ class Scope:
 
 
 def governing() -> Scope | None:
-    """The scope that applies to the calling thread or task."""
+    """Returns the scope that applies to the calling thread or task."""
     scope = _innermost_scope.get()
     while scope is not None:
         if not scope.process_wide or scope in _process_wide_scopes:
@@ -96,7 +98,7 @@ def governing() -> Scope | None:
 
 
 def requesting() -> Scope | None:
-    """The scope that asks for the caller's next backward to be compiled."""
+    """Returns the scope under which to compile the caller's next backward, if any."""
     scope = governing()
     if scope is None or scope.compiler_fn is None:
         return None
@@ -104,14 +106,17 @@ def requesting() -> Scope | None:
 
 
 def config_set_by_user() -> bool:
-    """Whether a function that is compiled now should turn compiled autograd on."""
+    """
+    Whether config.compiled_autograd was set by the user, and not by a scope. Only then
+    should a function that is compiled now turn compiled autograd on.
+    """
     scope = _innermost_scope.get()
-    return config.compiled_autograd and not (scope is not None and scope.lends_config)
+    return config.compiled_autograd and not (scope is not None and scope.has_set_config)
 
 
 def _prepare() -> None:
-    # The import stores state in the thread, so it must precede the backward. It is
-    # deferred because of circular dependencies.
+    # Importing cudagraph_trees stores thread-local state, so it must happen before the
+    # backward. It is not at the top of the file because of circular dependencies.
     if torch.cuda.is_available():
         from torch._inductor import cudagraph_trees  # noqa: F401
     compiled_autograd = torch._dynamo.compiled_autograd

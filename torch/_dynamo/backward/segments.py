@@ -1,8 +1,8 @@
 """
-Gives one graph to all segments that have the same code, in this backward or another.
+Shares one FX graph among all segments with the same code, in this backward or another.
 
-A segment's graph has the five arguments of a whole backward's. Its sizes are constants,
-so a block of another width has a graph of its own. But if a later backward has the same
+A segment's graph takes the same five arguments as an unsplit backward. Its sizes are
+constants, so a block of another width gets its own graph. If a later backward has this
 code with other sizes, those that differ become arguments, as automatic dynamic shapes
 would have it. See Note [Size patterns in a compiled backward].
 """
@@ -25,7 +25,7 @@ from .sizes import covers, entry_of, first_places, generalize, Pattern, Symbol
 
 ARGUMENTS = ("inputs", "sizes", "scalars", "hooks", "packed_data")
 
-# For each value that a segment takes: its index in `inputs`, or None if it is no tensor.
+# For each value that a segment takes, its index in `inputs`. None for a non-tensor.
 Aliases = tuple[int | None, ...]
 
 
@@ -35,11 +35,12 @@ class SegmentGraph:
     has_python: bool
     # How often Dynamo has compiled it.
     compiles: int = 0
-    # False once it is known that no cut lets Dynamo compile it whole.
-    may_refuse: bool = True
+    # Whether Dynamo may raise NotTraced for this graph. False once it is known that no
+    # further split avoids the graph break.
+    may_split: bool = True
 
 
-# By code, then by sizes.
+# All segment graphs, keyed by their code, then their sizes, then their Aliases.
 _graphs: dict[Hashable, dict[Pattern, dict[Aliases, SegmentGraph]]] = defaultdict(dict)
 _ids = itertools.count()
 
@@ -72,7 +73,8 @@ class Segment:
             code.append((form.key, *wiring))
             self._sizes += form.sizes
 
-        # What goes into each argument. Tensors and Nones are told apart at the call.
+        # The nodes whose values go into each of the graph's arguments. Whether one of
+        # the `inputs` is a tensor or None is known only at the call.
         self.taken: dict[str, list[Any]] = {name: [] for name in ARGUMENTS}
         for node in taken:
             if node.op == "get_attr":
@@ -100,7 +102,7 @@ class Segment:
         return graph
 
     def node_named(self, name: str) -> Node | None:
-        """Which of this segment's nodes a node of its graph stands for."""
+        """Maps a node name in the segment's graph back to the captured node."""
         names = {_name(i): node for i, node in enumerate(self.part.nodes)}
         return names.get(name)
 
@@ -142,18 +144,20 @@ def _name(index: int) -> str:
 
 
 def share_graphs(segments: Sequence[Segment]) -> None:
-    """Chooses which sizes are arguments, for the segments of one backward."""
+    """For the segments of one backward, chooses which sizes are graph arguments."""
     by_code = defaultdict(list)
     for segment in segments:
         by_code[segment.code].append(segment)
     for code, equals in by_code.items():
-        # Dynamic sizes that are equal by chance in one block do not get it a graph of its own.
+        # Merge the patterns that have the same constants, so that a block does not get
+        # its own graph because two of its dynamic sizes are equal by chance.
         merged: dict[Hashable, Pattern] = {}
         for sizes in dict.fromkeys(segment.sizes for segment in equals):
             key = _constants(sizes)
             merged[key] = generalize(merged.get(key, sizes), sizes)
         wanted = merged.values()
-        # Sizes that this backward has too have not changed. They are another block's.
+        # A known pattern that this backward still uses belongs to another block. Only
+        # the other patterns are evidence that a size has changed.
         outdated = [s for s in _graphs[code] if not any(covers(s, w) for w in wanted)]
         known = list(_graphs[code])
         chosen = {}

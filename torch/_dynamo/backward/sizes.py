@@ -1,14 +1,16 @@
 """
-Passes each distinct size to a compiled backward once, as an int.
+Passes each distinct dynamic size to a compiled backward once, as an int.
 
 Note [Size patterns in a compiled backward]
-The engine passes every dynamic size of every node, so a batch size comes hundreds of times.
-Each would be a symbol to Dynamo, with its own guards. A pattern says which of them have
-always been equal, and which have always had one value. A graph is built for a pattern, and
-takes one int for each of its symbols.
+The engine passes every dynamic size of every node, so the batch size is passed hundreds
+of times. Dynamo would create a symbol and guards for each one. A pattern has one entry
+per size: an int if that size has always had that value, and otherwise a Symbol, which
+it shares with the sizes that it has always equaled. For example, the sizes (8, 3, 8)
+and (5, 3, 5) both fit (Symbol(0), 3, Symbol(0)). A graph is built for one pattern, and
+takes one int for each distinct Symbol.
 
-Sizes may be equal by chance. So each call checks its sizes against the pattern, and one
-that does not fit gets a more general pattern, and a new graph.
+Sizes may be equal by chance. So each call checks its sizes against the pattern. If they
+do not fit, the pattern is generalized and a new graph is built.
 """
 
 import copy
@@ -25,7 +27,7 @@ from .calls import read_of
 
 
 class Symbol(NamedTuple):
-    """In a pattern, these are numbered in the order in which they first occur."""
+    """A dynamic size. In a pattern, symbols are numbered by first occurrence."""
 
     number: int
 
@@ -34,7 +36,7 @@ Pattern = tuple[int | Symbol, ...]
 
 
 def generalize(old: Iterable[int | Symbol], new: Iterable[int | Symbol]) -> Pattern:
-    """The most specific pattern that fits both."""
+    """Returns the most specific pattern that both arguments fit."""
     symbols: dict[Hashable, Symbol] = {}
     return tuple(
         a
@@ -49,7 +51,7 @@ def covers(general: Pattern, special: Pattern) -> bool:
 
 
 def first_places(pattern: Pattern) -> list[int]:
-    """Where each symbol first occurs."""
+    """Returns the index of the first occurrence of each symbol."""
     places: dict[Symbol, int] = {}
     for place, entry in enumerate(pattern):
         if isinstance(entry, Symbol):
@@ -63,7 +65,10 @@ class DynamicSizes:
     def __init__(
         self, sizes: Sequence[int], used: Iterable[int], static: Container[int]
     ) -> None:
-        """`used` indexes the engine's `sizes`. Values in `static` start as constants."""
+        """
+        `used` holds the indices into the engine's `sizes` that the graph reads. A size
+        whose value is in `static` starts as a constant.
+        """
         self._used = sorted(used)
         # Dynamo specializes on 0 and 1, and sys.maxsize is the end of an open slice.
         entries = [
@@ -76,7 +81,7 @@ class DynamicSizes:
         self.pattern = pattern
         self._firsts = [self._used[place] for place in first_places(pattern)]
         constants = self._constants = list({e for e in pattern if isinstance(e, int)})
-        # Where each entry's value is in the symbols' values followed by the constants.
+        # For each entry of the pattern, its index in (symbol values + constants).
         self._sources = [
             e.number
             if isinstance(e, Symbol)
@@ -86,7 +91,7 @@ class DynamicSizes:
         self._last: Sequence[int] | None = None
 
     def distinct(self, sizes: Sequence[int]) -> list[int]:
-        """The value of each symbol, after the pattern has been made to fit `sizes`."""
+        """Generalizes the pattern to fit `sizes`, and returns each symbol's value."""
         values = [sizes[index] for index in self._firsts]
         if sizes != self._last:
             given = list(map(sizes.__getitem__, self._used))
@@ -100,19 +105,25 @@ class DynamicSizes:
 
 
 def parameter_sizes(inputs: Iterable[torch.Tensor]) -> set[int]:
-    """Dynamo keeps these static, and so each size that has to equal one."""
+    """
+    Returns the sizes of all parameters among the inputs. Dynamo keeps these static, and
+    therefore also any size that has to equal one of them.
+    """
     if not config.force_parameter_static_shapes:
         return set()
     return {n for t in inputs if isinstance(t, torch.nn.Parameter) for n in t.shape}
 
 
 def entry_of(size: int | Node, pattern: Pattern) -> int | Symbol:
-    """Takes a size in a captured graph: a constant, or a read of `sizes`."""
+    """
+    Returns the pattern entry for a size in a captured graph, which is either a constant
+    or a node that reads `sizes`.
+    """
     return pattern[size.args[1]] if isinstance(size, Node) else size  # type: ignore[index]
 
 
 def with_pattern(captured: GraphModule, pattern: Pattern) -> GraphModule:
-    """A copy of the graph whose `sizes` has one item for each symbol."""
+    """Returns a copy of the graph whose `sizes` has one item for each symbol."""
     graph = Graph(tracer_cls=captured.graph._tracer_cls)
     copies: dict[Node, int | Node] = {}
     reads: dict[Symbol, Node] = {}

@@ -1,11 +1,14 @@
 """
-Has Dynamo compile a graph of a backward whole, or else say which node it cannot trace.
+Makes Dynamo compile a backward graph without breaks, or report the node that breaks it.
 
-Only Dynamo knows whether some Python traces, and it is hidden inside the compiler that
-the user gave. So the caller leaves a Request in its Run, which convert_frame looks for.
-If the graph would break, Dynamo raises NotTraced. Nothing of the graph has run by then,
-so the caller can cut it at that node and go on. If no cut can help, and Dynamo would raise
-or skip the graph, it raises Failed, and the caller can run the graph uncompiled.
+Only Dynamo knows whether a hook or backward function can be traced, and it is called
+from inside the user's compiler_fn. So before calling a graph, the caller stores a
+Request in its Run, and convert_frame applies it through as_requested(). Dynamo then
+raises NotTraced instead of breaking the graph. No part of the graph has run by then,
+so the caller can cut it at that node and go on.
+
+If no split can help, and Dynamo would raise or skip the frame, it raises Failed
+instead, and the caller can run the graph uncompiled.
 """
 
 import contextlib
@@ -30,25 +33,26 @@ from .fallback import describe
 from .scope import Scope
 
 
-# Python whose guards fail this often differs from block to block, or from step to step.
+# If a segment with hooks or Python backward functions is compiled more often than this,
+# that code differs between blocks or iterations, and is run eagerly instead.
 _MAX_COMPILES_WITH_PYTHON = 4
 _SIZES_SOURCE = "L['sizes']"
-# These are raised only under a setting that asks for them.
+# These errors occur only if the user has opted in to them, so they cause no fallback.
 _ASKED_FOR = FailOnRecompileLimitHit, RecompileError
 
 
 @dataclasses.dataclass(slots=True)
 class Request:
-    # The graph's first argument, by which its frame is known.
+    # The graph's first argument. It identifies the graph's frame in convert_frame.
     inputs: list[torch.Tensor]
     # For a segment, its SegmentGraph.
     segment: Any = None
-    # The graph's second argument.
+    # The graph's second argument, `sizes`.
     sizes: Sequence[int] = ()
-    # Whether to raise NotTraced at all, and whether to do so under fullgraph=True.
-    may_refuse: bool = True
+    # Whether a graph break raises NotTraced, and whether it does with fullgraph=True.
+    may_split: bool = True
     overrides_fullgraph: bool = False
-    # Whether Inductor is to draw random numbers with eager's kernels.
+    # Whether Inductor should generate random numbers with eager's kernels.
     draws_as_eager: bool = False
     # Whether Dynamo is to trace ops whose results depend on data, such as item().
     scalar_outputs: bool = False
@@ -56,17 +60,20 @@ class Request:
 
 
 class NotTraced(BaseException):
-    """Not an Exception, so that neither Dynamo nor a compiler's wrapper suppresses it."""
+    """
+    Dynamo cannot trace the graph without a graph break. This is not an Exception, so
+    that neither Dynamo nor a wrapper in the user's compiler suppresses it.
+    """
 
     def __init__(self, reason: str, node_name: str = "") -> None:
         self.reason, self.node_name = reason, node_name
 
 
 class Failed(BaseException):
-    """Dynamo cannot compile a graph, of which nothing has run."""
+    """Dynamo cannot compile the graph, and no part of the graph has run yet."""
 
     def __init__(self, cause: str, will_raise: bool = False) -> None:
-        # `will_raise` says that the user's code raises, which is no fault of the graph.
+        # `will_raise` means that the cause is an exception in the user's own code.
         self.cause, self.will_raise = cause, will_raise
 
 
@@ -77,7 +84,7 @@ def _current_request() -> Request | None:
 
 @contextlib.contextmanager
 def as_requested(frame: Any, fullgraph: bool) -> Generator[None]:
-    """Goes around the compile of each frame."""
+    """Wraps the compile of each frame, and applies the current Request, if any."""
     run, request = dispatch.own_run(), _current_request()
     if run is None or request is None:
         yield
@@ -115,7 +122,7 @@ def as_requested(frame: Any, fullgraph: bool) -> Generator[None]:
             raise Failed(cause, will_raise) from None
         if is_skip:
             raise
-        # A part of the graph has run, so Dynamo is to skip this frame and go on.
+        # Part of the graph has already run, so have Dynamo skip this frame and go on.
         run.causes.append(cause)
         raise Unsupported(cause) from e
 
@@ -127,10 +134,10 @@ def _whole(request: Request, fullgraph: bool) -> Generator[None]:
     with contextlib.ExitStack() as stack:
         if segment is not None:
             segment.compiles += 1
-            # A replay overwrites the results of the last one, and those of a segment
-            # that runs for each block are still in use.
+            # A CUDA graph replay overwrites the outputs of the previous replay. A
+            # segment runs once per block, while its earlier outputs are still in use.
             stack.enter_context(torch._dynamo.override_cudagraphs(fwd=False))
-        if not request.may_refuse:
+        if not request.may_split:
             yield
             return
         if has_python and segment.compiles > _MAX_COMPILES_WITH_PYTHON:
@@ -158,12 +165,15 @@ def _takes(frame: Any, inputs: list[torch.Tensor]) -> bool:
 
 
 def _dynamic_sizes(request: Request, scope: Scope) -> Any:
-    """The graph is new to Dynamo, which has not seen its sizes, or its tensors', change."""
+    """
+    Makes the request's sizes dynamic for this compile. Automatic dynamic shapes would
+    not, because the graph is new to Dynamo, which has not seen them change.
+    """
     settings: Any = torch.compiler.config
     if request.segment is None and (
         scope.owner is None or not config.automatic_dynamic_shapes
     ):
-        # _enable() leaves the tensors as they are, and so does torch.compile(dynamic=False).
+        # Only the ints become dynamic under _enable() and torch.compile(dynamic=False).
         sources = f"{settings.dynamic_sources},{re.escape(_SIZES_SOURCE)}"
         return settings.patch(dynamic_sources=sources)
     values = [str(size) for size in sorted(set(request.sizes)) if size > 1]
@@ -171,7 +181,10 @@ def _dynamic_sizes(request: Request, scope: Scope) -> Any:
 
 
 def _bounded_fusions() -> Any:
-    """A backward starts at its peak, with every saved tensor alive, and frees as it goes."""
+    """
+    Limits Inductor's fusions by the memory that they allocate. A backward starts at its
+    peak memory, with every saved tensor alive, and should free them as it goes.
+    """
     settings: Any = torch._inductor.config
     ratio = settings.max_fusion_allocation_ratio
     return settings.patch(max_fusion_allocation_ratio=0.05 if ratio is None else ratio)

@@ -1,9 +1,9 @@
 """
-Gives zeros to a Python backward in place of the gradients that turn out to be None.
+Materializes gradients that turn out to be None before a Python backward gets them.
 
-The engine does that for the gradients that are undefined as it captures the graph. But
-whether a Python backward or a node's hook gives None is known only once it runs, and
-that None passes through the built-in nodes after it.
+The engine replaces a gradient with zeros if it is already undefined during the capture.
+But whether a Python backward or a Node hook returns None is known only when the graph
+runs, and that None propagates through the built-in nodes after it.
 """
 
 import operator
@@ -18,25 +18,25 @@ from ..external_utils import call_hook, materialize_grad
 
 class UndefinedGrads:
     def __init__(self) -> None:
-        # Whether any gradient may be None from here on.
+        # Set once the graph has called Python code that may return None gradients.
         self.after_python = False
-        # The size of each gradient. It may be dynamic, so only the graph knows it.
+        # The size of each gradient. It may be dynamic, so it can contain graph nodes.
         self._sizes: dict[Node, Any] = {}
 
     def note_outputs(self, grads: Sequence[Proxy], metadata: Sequence[Any]) -> None:
-        """Takes the results of validate_outputs, and its packed InputMetadata."""
+        """Records sizes from validate_outputs' results and packed InputMetadata."""
         for grad, packed in zip(grads, metadata):
             if packed is not None and isinstance(packed[1], (list, tuple)):
                 self._sizes[grad.node] = packed[1]
 
     def note_sum(self, total: Proxy, *terms: Any) -> None:
-        """A sum is None only if every term is."""
+        """Records the size of a sum of gradients, which is None only if all are."""
         sizes = [self._size(term) for term in terms if term is not None]
         if sizes and all(size is not None for size in sizes):
             self._sizes[total.node] = sizes[0]
 
     def materialize(self, grads: Sequence[Any], ctx: Any) -> Sequence[Any]:
-        """The gradients as the backward of `ctx` is to get them."""
+        """Wraps each gradient that may be None in a call of materialize_grad."""
         if not self.after_python or not ctx.materialize_grads:
             return grads
         result = []
@@ -53,7 +53,7 @@ class UndefinedGrads:
         node = grad.node if isinstance(grad, Proxy) else grad
         if not isinstance(node, torch.fx.Node):
             return None
-        # A hook may pass on what it gets: one gradient, or a list of them.
+        # A hook may return what it was given, which is one gradient or a list of them.
         if node.target is call_hook:
             return self._size(node.args[1])
         source: Any = node.args[0] if node.target is operator.getitem else None

@@ -1,15 +1,17 @@
 """
-Runs the user code of a compiled backward that Dynamo could not trace whole.
+Runs a backward function or a hook that Dynamo could not trace without a graph break.
 
 Note [Untraced code in a compiled backward]
-A backward or a hook may recompute part of the forward, as every kind of activation
-checkpoint does. The recomputation has to draw the forward's random numbers again, and
-so has to run the way that the forward ran: Inductor draws other numbers than eager does
-from the same seed. Such code always has a graph break, at the latest where it restores
-the generator, but nothing before the break tells it from other code.
+A backward function or a hook may recompute part of the forward, as every kind of
+activation checkpoint does. The recomputation must generate the same random numbers as
+the forward, so it must run the way the forward ran: Inductor generates different
+numbers than eager from the same seed. Such code always has a graph break, at the latest
+where it restores the RNG state, but nothing before the break distinguishes it from
+other code.
 
-So a backward or a hook is either traced whole, or is not given to the backward's
-compiler at all. Functions in it that the user has compiled still compile themselves.
+So a backward function or a hook is either traced completely, or not given to the
+backward's compiler at all. Functions in it that the user wrapped in torch.compile are
+still compiled.
 """
 
 from collections.abc import Callable
@@ -23,18 +25,23 @@ from ..external_utils import call_backward, call_hook
 from . import dispatch
 
 
-# Dynamo still inlines these, but if that fails, it does not compile them as frames.
+# Dynamo still inlines these. If inlining fails, it does not compile them as frames.
 skip_code(call_backward.__code__)
 skip_code(call_hook.__code__)
 
 
 def call(fn: Callable[..., Any], *args: Any, function: type | None = None) -> Any:
-    """Calls fn outside the graph. It is the backward of `function`, or else a hook."""
+    """
+    Calls fn without the backward's compiler. fn is the backward of the
+    autograd.Function `function`, or a hook if that is None.
+    """
     run = dispatch.own_run()
-    if run is None or not run.in_graph:  # a captured graph, called directly
+    if run is None or not run.in_graph:  # the graph was called without the engine
         return fn(*args)
-    # A Function whose apply() broke a compiled forward had its own forward compiled as
-    # a frame. Under eager autograd its backward then meets the caller's Dynamo too.
+    # If Function.apply() caused a graph break in a compiled forward, Dynamo compiled
+    # the Function's forward as a separate frame. Under eager autograd its backward
+    # would run with the Dynamo callback of backward()'s caller, so use that callback
+    # here too.
     code = getattr(getattr(function, "forward", None), "__code__", None)
     was_compiled = (
         code is not None

@@ -1,4 +1,4 @@
-"""The nodes of an autograd graph, for what the engine does not tell Python."""
+"""Traverses an autograd graph, to find out what the engine does not tell Python."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,10 @@ def node_of(tensor: Any) -> Any:
 
 
 def reachable(roots: Sequence[Any]) -> list[Any]:
-    """Breadth first. The roots that the engine is going to reject are left out."""
+    """
+    Returns the autograd nodes that are reachable from `roots`, breadth first. Roots
+    that do not require grad are skipped, as the engine will raise for them.
+    """
     valid = [root for root in roots if getattr(root, "requires_grad", True)]
     nodes = list(dict.fromkeys(map(node_of, valid)))
     seen = {None, *nodes}

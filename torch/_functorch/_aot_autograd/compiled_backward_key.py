@@ -1,20 +1,22 @@
 """
-The key of a graph from compiled autograd in AOTAutogradCache.
+Computes the AOTAutogradCache key of a graph from compiled autograd.
 
 Note [Cache keys for a compiled backward]
-Such a graph calls the formulas of autograd's nodes, and closures over the metadata of a
-compiled forward. None can be imported by name, which is how the cache knows a function. So
-each has `_aot_cache_key`: a tuple that determines what it does, given PyTorch's source, or
-None. For a closure that hides a higher order op from Dynamo, that is the op, its constant
-args and kwargs, and the positions of the others.
+Such a graph calls functions for the built-in autograd nodes, and closures over the
+metadata of a compiled forward. The cache identifies a function by its import path, and
+these have none. So each has an `_aot_cache_key` attribute: a tuple that, together with
+PyTorch's source, determines what the function does, or None if it cannot be cached. For
+an allow_in_graph closure around a HOP, the tuple holds the op, its constant args and
+kwargs, and the positions of the other arguments.
 
-A hit must give what tracing would have given. So the rest of the graph is held to the same
-rule, and it bypasses the cache if tracing could run any code that is not PyTorch's. Dynamo
-has already inlined hooks and the backward of an autograd.Function, so they are in the graph
-like any other code. For custom ops, see Note [Cache keys for code behind a custom op].
+A cache hit must give what tracing would have given. So the same rule applies to the
+rest of the graph: it bypasses the cache if tracing could run any code that is not
+PyTorch's. Dynamo has already inlined hooks and the backward of an autograd.Function, so
+they are in the graph like any other code. For custom ops, see
+Note [Cache keys for code behind a custom op].
 
-The key holds the structure of the graph and not its code, in which nodes are named after
-counters of this process.
+The key holds the structure of the graph and not its code, because the node names in the
+code come from per-process counters.
 """
 
 import collections
@@ -58,12 +60,12 @@ _CONSTANTS = (
     type(None),
     type(Ellipsis),
 )
-# Python's own functions change only with its version, which every key holds.
+# Python's own functions change only with its version, which is part of every key.
 _KNOWN_PACKAGES = {"torch", "builtins", "math", "operator", "_operator"}
 
 
 def has_key(target: object) -> bool:
-    # An OpOverloadPacket would look for an overload of that name.
+    # Not getattr: an OpOverloadPacket would look for an overload of that name.
     return getattr(target, "__dict__", {}).get("_aot_cache_key") is not None
 
 
@@ -74,7 +76,10 @@ def is_compiled_backward(gm: GraphModule) -> bool:
 def compiled_backward_key(
     gm: GraphModule, inputs: Sequence[Any], aot_config: AOTConfig
 ) -> object:
-    """Takes the place of `gm` and its annotations, or raises BypassFxGraphCache."""
+    """
+    Returns what replaces `gm` and its annotations in the cache key, or raises
+    BypassFxGraphCache.
+    """
     for value in (*inputs, *(x for node in nodes_of(gm) for x in results_of(node))):
         if is_traceable_wrapper_subclass(value):
             _bypass(f"the __torch_dispatch__ of {type(value).__name__}")
@@ -92,7 +97,10 @@ def _bypass(what: str) -> NoReturn:
 
 
 def _describe_graph(gm: GraphModule, is_hidden: bool) -> object:
-    """`is_hidden` is for a body inside a closure, which the rest of the key misses."""
+    """
+    Describes the structure of `gm`. `is_hidden` means that it is a HOP subgraph inside
+    an allow_in_graph closure, which the rest of the cache key does not see.
+    """
     if is_hidden and _collect_nested_region_inductor_config_patches(gm):
         _bypass("the options of a nested region")
     indices: dict[Node, int] = {}
@@ -101,7 +109,7 @@ def _describe_graph(gm: GraphModule, is_hidden: bool) -> object:
         indices[node] = len(indices)
         if is_hidden and (custom_ops_of(node) or "kernel_idx" in node.kwargs):
             _bypass(f"{node.target} in a nested region")
-        # A call_id is from a counter, and only pairs a forward region with its backward.
+        # call_id is from a counter, and only pairs a region with its backward.
         for name, value in (node.meta.get("custom") or {}).items():
             if name != "call_id" and is_safe_constant(value):
                 described.append(("annotation", name, value))
@@ -123,7 +131,7 @@ def _describe_graph(gm: GraphModule, is_hidden: bool) -> object:
 def _describe_call(
     target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], indices: dict[Node, int]
 ) -> object:
-    # An identifier only lets equal regions be compiled once.
+    # Drop the identifier, which only serves to compile equal regions once.
     if target is torch.ops.higher_order.invoke_subgraph:
         args = (args[0], *args[2:])
 
@@ -172,9 +180,9 @@ def _layers(fn: Any) -> Iterator[Any]:
 
 
 def _is_known(fn: Any) -> bool:
-    """Whether the hash of PyTorch's source covers its code."""
+    """Whether fn is PyTorch's or Python's own, so that the key already covers it."""
     for layer in _layers(fn):
-        # functools.wraps copies __module__.
+        # Use __globals__, because functools.wraps copies __module__.
         if isinstance(layer, types.FunctionType):
             module = layer.__globals__.get("__name__")
         else:
@@ -204,8 +212,8 @@ def _symints(values: Sequence[Any]) -> list[torch.SymInt]:
 
 def _describe_memory(inputs: Sequence[Any], aot_config: AOTConfig) -> object:
     """
-    Tracing depends on which inputs share a storage, and where each is in it: gradients may
-    be views of one buffer, and the formula of a view reads its offset.
+    Describes which inputs share a storage, and their offsets. Tracing depends on both:
+    gradients may be views of one buffer, and the backward of a view reads its offset.
     """
     tensors = _dense_tensors(inputs)
     guarded = free_symbols([*_symints(inputs), *unlifted_symints(inputs)])
@@ -219,13 +227,14 @@ def _describe_memory(inputs: Sequence[Any], aot_config: AOTConfig) -> object:
     for group in sharing.values():
         if len(group) == 1:
             continue
-        # Only tracing adds the guards on aliasing, which it does if it has sources.
+        # If AOTAutograd has sources, it installs aliasing guards while tracing. A cache
+        # hit would skip them.
         if aot_config.aot_autograd_arg_pos_to_source:
             _bypass("guards on inputs that share a storage")
         for i in group:
             x = tensors[i]
             same = next(j for j in group if tensors[j] is x)
-            # Whether they overlap is decided from the hints.
+            # AOTAutograd decides whether they overlap from the size hints.
             hints = [optimization_hint(size) for size in _geometry(x)]
             described.append((i, group[0], same, hints, x._base))
     return described
@@ -238,7 +247,7 @@ def _describe_decompositions(aot_config: AOTConfig) -> object:
             continue
         if not _is_known(fn):
             _bypass(f"the decomposition of {op}")
-        # Which others there are depends on what has been imported.
+        # Leave out other ops, whose decompositions vary with what is imported.
         if isinstance(op, OpOverload) and is_builtin(op):
             name = getattr(next(_layers(fn)), "__qualname__", "")
             described.append(f"{op.name()} {name}")
@@ -250,13 +259,16 @@ def _starts_vmap(node: Node) -> bool:
 
 
 def _check_builtin_ops(has_vmap: bool) -> None:
-    """A formula may call any of them, so none may have a user's kernel that is traced."""
+    """
+    Bypasses the cache if the user has registered a kernel for an aten op that tracing
+    would run. Any derivative formula in the graph might call that op.
+    """
     for registration in list(torch.library._impls):
         namespace, name, key = registration.split("/", 2)
-        # PyTorch has kernels in Python for these two.
+        # PyTorch itself registers Python kernels for these two keys.
         if key in ("PythonTLSSnapshot", "FuncTorchDynamicLayerFrontMode"):
             continue
-        # The first use of vmap registers some, which nothing else runs.
+        # The first use of vmap registers such kernels, and only vmap runs them.
         if key == "FuncTorchBatched" and not has_vmap:
             continue
         is_aten = namespace == "aten" and f"aten::{name}" not in torch.library._defs
@@ -273,7 +285,7 @@ def _check_builtin_ops(has_vmap: bool) -> None:
 
 
 def _backend_settings() -> object:
-    """Formulas and composite ops choose a kernel, or a layout, by these."""
+    """The flags by which derivative formulas and composite ops choose a kernel."""
     cuda = torch.backends.cuda
     return (
         torch._C._get_mkldnn_enabled(),

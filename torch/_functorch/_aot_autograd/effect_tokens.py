@@ -1,4 +1,4 @@
-"""Takes the effect tokens out of an AOTAutograd backward, for compiled autograd."""
+"""Removes the effect tokens from an AOTAutograd backward, for compiled autograd."""
 
 import operator
 
@@ -10,9 +10,9 @@ def without_effect_tokens(gm: GraphModule) -> GraphModule:
     """
     Replaces each with_effects by a plain call of its op, and each token by None.
 
-    Tokens order the effects of one AOTAutograd graph, and lead nowhere once that graph
-    is pasted into another. The compiled autograd graph runs in program order, and the
-    AOTAutograd run that compiles it threads tokens of its own.
+    Tokens order the effects within one AOTAutograd graph, and are unused once that
+    graph is inlined into another. The compiled autograd graph runs in program order,
+    and AOTAutograd adds new tokens when it compiles that graph.
     """
     with_effects = torch.ops.higher_order.with_effects
     if not gm.graph.find_nodes(op="call_function", target=with_effects):

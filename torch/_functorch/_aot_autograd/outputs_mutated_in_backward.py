@@ -1,10 +1,10 @@
 """
 Handles a backward that mutates a tensor which the forward returns.
 
-The joint function returns its functional tensors after the backward has been traced, by
-which time such an output stands for its mutated value, and so depends on the tangents.
-The forward has to return the value from before, and the backward has to write into that
-very tensor, since the caller holds it.
+The joint function returns its functional tensors after the backward has been traced. By
+then such an output holds its mutated value, and so depends on the tangents. The forward
+has to return the value from before the mutation, and the backward has to write into
+that same tensor, because the caller holds it.
 """
 
 from collections.abc import Sequence
@@ -53,7 +53,10 @@ class ForwardOutputs:
         return any(_version(out) != version for out, version, _, _ in self._records)
 
     def restore(self, outs: Sequence[Any], primals: Sequence[Any]) -> Any:
-        """Emits the backward's writes to the outputs, and returns their old values."""
+        """
+        Emits a copy_ for each output that the backward mutated. Returns `outs` with the
+        values that they had at the end of the forward.
+        """
         # The mutations of inputs are emitted elsewhere.
         written = {_storage(primal) for primal in filter(_is_plain, primals)}
         old_values = {}

@@ -1,15 +1,16 @@
 """
-Keys AOTAutogradCache on the traced graph, where tracing runs code behind a custom op.
+Keys AOTAutogradCache on the traced graph if tracing runs user code behind a custom op.
 
 Note [Cache keys for code behind a custom op]
-AOTAutograd traces through an op's derivative formulas, and through its composite kernel,
-decomposition or triton_op body. None of them shows in Dynamo's graph. Their source would
-be no key, as they also call helpers, read globals, or are C++. The one thing that shows
-all that they do is the trace. So such a graph is traced before it is looked up, and a hit
-saves what comes after: partitioning, the joint passes and Inductor.
+AOTAutograd traces through an op's registered backward and jvp, and through its
+composite kernel, decomposition or triton_op implementation. None of these appears in
+Dynamo's graph. Their source code would not be a sound key, because they may call
+helpers, read globals, or be written in C++. Only the trace shows all that they do. So
+such a graph is traced before it is looked up, and a cache hit saves the later stages:
+partitioning, the joint passes and Inductor.
 
-An op that is only called, and not differentiated, stays in the graph as it is. Then
-custom_op_details() says all there is to say, and the graph is looked up at once.
+An op that is only called, and not differentiated, stays in the graph unchanged. Then
+custom_op_details() covers all that matters, and the graph is looked up without tracing.
 """
 
 import collections
@@ -34,8 +35,8 @@ from torch.fx import GraphModule, Node
 from .schemas import AOTConfig, ViewAndMutationMeta
 
 
-# The dispatch keys whose kernels run in tracing. Meta and CompositeExplicitAutograd only
-# stand in for a fake kernel there.
+# The dispatch keys whose kernels run during tracing. Meta and CompositeExplicitAutograd
+# kernels only act as the fake kernel there.
 TRACED_DISPATCH_KEYS = (
     "ADInplaceOrView",
     "Autocast",
@@ -57,14 +58,15 @@ class Trace:
     metadata: ViewAndMutationMeta
 
     def key(self) -> str:
-        # Inductor calls such an op on uniform constants before it looks in its own cache.
+        # Inductor's constant folding runs the real kernel of a pointwise op. That
+        # happens before the FxGraphCache lookup, but a hit in this cache would skip it.
         if any(_is_folded(op) for n in nodes_of(self.graph) for op in custom_ops_of(n)):
             raise BypassFxGraphCache(
                 "A custom op that is tagged pointwise may be folded"
             )
         details = FxGraphHashDetails(self.graph, (), {}, ())
         has_triton_kernels = bool(details.user_defined_triton_source)
-        # The graph does not say which results take a gradient, or alias what.
+        # The graph does not say which outputs require grad, or what they alias.
         outputs = [
             (o.output_type, o.base_idx, o.requires_grad, o.requires_grad_for_backward)
             for o in self.metadata.output_info
@@ -118,7 +120,7 @@ def _is_folded(op: OpOverload) -> bool:
 
 
 def _is_opaque(op: OpOverload, decomposed: Container[OpOverload]) -> bool:
-    """Whether all that tracing does with a call that needs no gradient is to record it."""
+    """Whether tracing only records a call of `op`, if it needs no gradient."""
     entry, info = singleton.find(op.name()), formulas.find(op)
     if (
         op in decomposed
@@ -131,12 +133,12 @@ def _is_opaque(op: OpOverload, decomposed: Container[OpOverload]) -> bool:
     ):
         return False
 
-    # This has a line for each kernel, even one that another overrides.
+    # The dump has a line for each kernel, even for one that another overrides.
     dump = torch._C._dispatch_dump(op.name())
     if not dump:  # a TorchScript op, which may call any other
         return False
     kernels = collections.Counter(re.findall(r"^\w+", dump, re.MULTILINE))
-    # torch.library's own kernels only dispatch again.
+    # Do not count the kernels that torch.library registers, which only redispatch.
     kernels["Autograd"] -= len(entry.formulas)
     if _maybe_get_opdef(op) is not None:
         kernels["Autograd"] -= 1

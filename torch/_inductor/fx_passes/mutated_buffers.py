@@ -1,9 +1,10 @@
 """
-Gives the tensors that a mutating op writes the buffers that it expects.
+Prepares the arguments of a mutating op for decompose_auto_functionalized.
 
-Inductor allocates an intermediate only where it must, and may give a view of one a buffer
-of its own. So clone_preserve_strides cannot read the storage around such a view, and two
-views need not alias. Graph inputs have their eager storage, and are left alone.
+Inductor allocates an intermediate only if it must, and may compute a view of one into a
+separate buffer. So clone_preserve_strides cannot read the storage around such a view,
+and two views of one intermediate need not alias. Graph inputs have the same storage as
+in eager, and are left alone.
 """
 
 from collections import Counter
@@ -22,8 +23,8 @@ from ..fx_utils import get_node_storage
 
 class MutatedBuffers:
     """
-    Each method takes the keywords of a node, updates the `values` that its decomposition
-    is traced with, and returns what is still left to clone.
+    Each prepare_* method takes a node, updates the kwargs (`values`) with which its
+    decomposition is traced, and returns the arguments that still have to be cloned.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -66,8 +67,8 @@ class MutatedBuffers:
             elif clone:
                 left.append(i)
             elif shared:
-                # This asks for one buffer with the eager strides. Without it, the
-                # layout constraints of the op copy each view apart.
+                # as_strided makes Inductor allocate one buffer with eager's strides.
+                # Without it, the op's layout constraints copy each view separately.
                 bases[i] = bases[i].as_strided(bases[i].size(), bases[i].stride())
         return tuple(left)
 

@@ -1,8 +1,8 @@
 """
-Replaces the results of an inplace or out= custom op with the arguments that they are.
+Replaces the results of an inplace or out= custom op with its mutated arguments.
 
-FallbackKernel takes the results of an op that can be auto-functionalized to be new
-buffers. If such a result were read, its argument's buffer would be freed and reused while
+FallbackKernel assumes that an op that can be auto-functionalized returns new buffers.
+If the graph read such a result, the argument's buffer would be freed and reused while
 the result is still alive.
 """
 

@@ -1,22 +1,25 @@
 """
-Keeps what a branch of cond or switch assumes inside that branch.
+Confines the runtime assertions in a branch of cond or switch to that branch.
 
 Note [What a branch assumes]
-A runtime assertion is a fact to the ShapeEnv, which then asserts it where its symbol is
-bound. For a symbol that is bound outside a branch both are wrong, since the branch may
-not run. So whatever runs a branch on symbolic values does so in a branch_scope():
+The ShapeEnv treats a runtime assertion as true from then on, and asserts it where its
+symbol is bound. For a symbol that is bound outside a branch (an "outer" symbol) both
+are wrong, because the branch may not run. So all code that runs a branch on symbolic
+values does so inside branch_scope():
 
-- An assertion that mentions an outer unbacked symbol is the scope's, and not the
-  ShapeEnv's. insert_deferred_runtime_asserts puts it into the graph of the branch. The
-  ranges and axioms that follow from it are undone when the scope ends.
+- An assertion that mentions an outer unbacked symbol is stored in the BranchScope, not
+  in the ShapeEnv. insert_deferred_runtime_asserts puts it into the branch's subgraph.
+  The ranges and axioms that follow from it are undone when the scope ends.
 - An outer symbol is never replaced, because SymNode.expr would then change for values
   that outlive the branch, and tensors cache what they compute from their sizes. The
   equality is applied in ShapeEnv.simplify instead.
-- Only guards tell the ShapeEnv about backed symbols. A guard holds for the whole
-  program, so it stays. A user's check of backed symbols is only a node of the branch.
+- The ShapeEnv learns about backed symbols only from guards. A guard holds for the whole
+  program, so it stays. A user's check on backed symbols only becomes a node in the
+  branch's subgraph.
 
-Facts about the branch's own symbols stay, as nothing else can refer to them. For that,
-a tensor's memo of what item() or nonzero() gave in a branch expires with the branch.
+Facts about the branch's own symbols stay, because nothing else can refer to them. To
+ensure that, a fake tensor's memo of an item() or nonzero() call in a branch expires
+when the branch ends.
 """
 
 from __future__ import annotations
@@ -42,7 +45,8 @@ if TYPE_CHECKING:
     from torch.utils._sympy.value_ranges import ValueRanges
 
 
-# These keep their answers for good, since a ShapeEnv otherwise never forgets.
+# ShapeEnv methods whose caches are never invalidated, because a ShapeEnv normally never
+# forgets a fact. They have to be cleared when a branch's facts are undone.
 _PERMANENT_CACHES = (
     "_cached_evaluate_expr",
     "_maybe_guard_rel",
@@ -74,7 +78,7 @@ class BranchScope:
         )
         # Whether the ShapeEnv is now drawing conclusions from a runtime assertion.
         self.assuming = False
-        # What the branch can reach of the values outside it. Is iterated at most once.
+        # The outer values that the branch can access. Iterated at most once.
         self.operands: Iterable[object] = ()
         self._facts: _Facts | None = None
         self._ranges: dict[sympy.Symbol, ValueRanges[sympy.Expr]] = {}
@@ -85,8 +89,8 @@ class BranchScope:
 
     def skips(self, condition: object) -> bool:
         """
-        Whether a user's check must not reach the ShapeEnv, which would guard on it, or
-        raise for an example that does not take this branch.
+        Whether to keep a user's check from the ShapeEnv, which would guard on it, or
+        raise for an example input that does not take this branch.
         """
         if isinstance(condition, torch.SymBool):
             expr = self.env.simplify(condition.node.expr)
@@ -97,7 +101,7 @@ class BranchScope:
         else:
             skip = condition is False
         if skip:
-            self._save()  # Fake tensors must not remember that the check passed.
+            self._save()  # So close() clears the fake tensor cache.
         return skip
 
     def assume(self, expr: sympy.Basic) -> None:
@@ -121,7 +125,10 @@ class BranchScope:
         return True
 
     def takes_equality(self, symbol: sympy.Symbol, value: sympy.Expr) -> bool:
-        """Keeps `symbol == value` if a replacement would tell of anything outside."""
+        """
+        Records `symbol == value` in this scope, and returns True, if a replacement in
+        the ShapeEnv would leak a fact out of the branch.
+        """
         env = self.env
         if not self.assuming or symbol in env.replacements:
             return False
@@ -142,7 +149,7 @@ class BranchScope:
         return True
 
     def resolved(self, output: Any) -> Any:
-        """A fake output of the branch, with the sizes that the branch has checked."""
+        """Applies the branch's equalities to the sizes of one of its fake outputs."""
         if not self.equalities or not isinstance(output, torch.Tensor):
             return output
 
@@ -201,7 +208,10 @@ class BranchScope:
 
 
 def _cache_contiguity(value: object) -> None:
-    """A tensor works this out once, and must not do so from what a branch assumes."""
+    """
+    Computes a fake tensor's contiguity now. The tensor caches the answer, so it must
+    not be derived from a branch's assumptions.
+    """
     if not isinstance(value, torch.Tensor) or not is_fake_tensor(value):
         return
     if value.layout is not torch.strided or not free_unbacked_symbols(value):
@@ -230,7 +240,10 @@ def branch_scope(
 
 @contextlib.contextmanager
 def outside_branches(env: ShapeEnv) -> Generator[None, None, None]:
-    """For making the symbols of an input that a branch is the first to use."""
+    """
+    Treats the symbols created in this context as outer symbols. This is for a graph
+    input that is first used inside a branch.
+    """
     scope, before = env._branch, set(env.var_to_range)
     env._branch = None
     try:
@@ -253,7 +266,7 @@ def shape_env_of(operands: Any) -> ShapeEnv | None:
 
 @contextlib.contextmanager
 def assumptions_of(gm: torch.fx.GraphModule) -> Generator[None, None, None]:
-    """For a pass over a subgraph. If that is a branch, what it asserts holds here."""
+    """Wraps a pass over a subgraph. If that is a branch, assumes its assertions."""
     if not gm.meta.get("is_branch"):
         yield
         return

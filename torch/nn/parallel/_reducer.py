@@ -1,13 +1,15 @@
 """
-DDP's C++ reducer, with what compiled autograd needs to drive it.
+A subclass of DDP's C++ reducer that compiled autograd can call from Python.
 
 Note [DDP under compiled autograd]
 The reducer learns that a gradient is ready from a C++ hook on the parameter's
-AccumulateGrad node. A compiled backward cannot call that hook. It refuses the graph,
-unless the reducer was built with use_python_reducer=True, and then it skips the hook.
+AccumulateGrad node. A compiled backward cannot call that hook. The capture raises when
+it reaches the hook, unless the reducer was built with use_python_reducer=True, in which
+case it skips the hook.
 
-That argument does nothing else, so it is always set, and a compiled backward makes the
-calls itself, for the parameters that index_of() knows. An eager backward still runs the hook.
+That argument has no other effect, so DDP always sets it. A compiled backward then calls
+_autograd_hook() itself, for each parameter that index_of() knows. An eager backward
+still runs the C++ hook.
 """
 
 import dis
@@ -21,7 +23,7 @@ import torch.distributed as dist
 
 
 class Reducer(dist.Reducer):
-    # Whether it stands in for the Python reducer, which the user had asked for.
+    # Whether the user asked for the Python reducer, and DDP uses this one instead.
     is_stand_in = False
     has_mixed_precision = False
 
@@ -31,7 +33,7 @@ class Reducer(dist.Reducer):
         super().__init__(params, buckets, *args)
         self.params, self._initial_buckets = params, buckets
         self._hooked = {id(p): (i, p.dtype, p.device) for i, p in enumerate(params)}
-        # The sizes of the buckets that it makes after the first step, if it does.
+        # The size limits of the buckets, if they are rebuilt after the first iteration.
         self.rebuilt_limits: list[int] = []
         self._last_ends: tuple[Sequence[int], set[int]] = (), set()
 
@@ -40,15 +42,16 @@ class Reducer(dist.Reducer):
         self._hooked.clear()
 
     def index_of(self, param: torch.Tensor) -> int | None:
-        """None if an eager backward would not run the hook for it."""
+        """Returns the parameter's index, or None if it does not have the C++ hook."""
         index, dtype, device = self._hooked.get(id(param), (None, None, None))
-        # A parameter whose .data changes its type gets a new node, without the hook.
+        # Changing the dtype or device of .data creates a new node, without the hook.
         return index if (dtype, device) == (param.dtype, param.device) else None
 
     def bucket_ends(self, order: Sequence[int]) -> set[int]:
         """
-        The parameters that complete a bucket, now or after the rebuild, if their gradients
-        come in this order. The reducer itself only tells by copying all buckets.
+        Returns the indices of the parameters that complete a bucket, before or after
+        the buckets are rebuilt, if gradients arrive in `order`. The C++ reducer exposes
+        its buckets only by copying all of them.
         """
         if order != self._last_ends[0]:
             position = {index: i for i, index in enumerate(order)}
@@ -68,8 +71,9 @@ class Reducer(dist.Reducer):
 
 def _takes_gradient_tuple(hook: Callable[..., Any]) -> bool:
     """
-    The Python reducer gives a communication hook (grad, param) in place of a GradBucket.
-    Hooks have no way to declare that they expect it, but those that do take it apart.
+    Guesses whether a communication hook expects the Python reducer's (grad, param) in
+    place of a GradBucket. A hook cannot declare that, so this looks for bytecode that
+    unpacks or indexes its `bucket` argument.
     """
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 

@@ -1,4 +1,4 @@
-"""What opcheck does for an op with a forward-mode formula, or an inplace op with any."""
+"""opcheck helpers for ops with a jvp, and for inplace ops with a backward or a jvp."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +22,10 @@ def has_jvp(op: OpOverload) -> bool:
 def with_writable_target(
     op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments:
-    """The checks make their inputs leaves, and a recorded write refuses a leaf."""
+    """
+    Clones the first argument of a differentiable inplace op. opcheck's inputs are
+    leaves, and such an op raises for a leaf that requires grad.
+    """
     info = formulas.find(op) if utils.is_inplace(op) else None
     if info is None or not (info._backward_fn or info._jvp_fn):
         return args, kwargs
@@ -37,7 +40,9 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 
 
 def _direction(like: torch.Tensor) -> torch.Tensor:
-    """Uneven values that depend on the shape alone, and leave the RNG as it is."""
+    """
+    Returns nonuniform values that depend only on the shape, without using the RNG.
+    """
     steps = torch.arange(like.numel(), device=like.device).view(like.shape)
     values = (steps % 7 + 1) / 4
     return (values * (1 + 0.5j) if like.is_complex() else values).to(like.dtype)
@@ -45,8 +50,9 @@ def _direction(like: torch.Tensor) -> torch.Tensor:
 
 def with_tangents(op: OpOverload, arguments: Arguments) -> Callable[..., Any]:
     """
-    Calls op on duals, and returns a (primal, tangent) pair for each result. The inputs
-    that require grad in `arguments` get a tangent, or all of them if none does.
+    Returns a function that calls op on dual tensors, and returns a (primal, tangent)
+    pair for each result. The inputs that require grad in `arguments` get a tangent. If
+    none does, all floating point and complex inputs do.
     """
     wanted = [t.requires_grad for t in _tensors(arguments)]
     if not any(wanted):
