@@ -32,7 +32,14 @@ def test_contents(box, version, local):
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 def test_installs_and_satisfies_the_base(box, installer):
-    result = build(box, torch_wheel(box.folder))
+    files = torch_files()
+    data = "torch-2.16.0.data/data/share/torch.txt"
+    files["torch-2.16.0.dist-info/RECORD"] += f"{data},{record_entry(b'text')}\n"
+    result = build(box, torch_wheel(box.folder, files=files | {data: "text"}))
+    with zipfile.ZipFile(result) as archive:
+        assert f"torch-{result.name.split('-')[1]}.data/data/share/torch.txt" in (
+            archive.namelist()
+        )
     box.remove_torch()
     install = {
         "pip": ["pip", "--isolated", "--python", box.python, "install"],
@@ -48,6 +55,7 @@ def test_installs_and_satisfies_the_base(box, installer):
             env={"PIP_CONFIG_FILE": "/dev/null"},
         )
         assert box.core() == PATCHED
+    assert (box.folder / "env/share/torch.txt").read_text() == "text"
     assert "already patched" in box.refused("enable")
 
 

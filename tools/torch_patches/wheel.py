@@ -93,7 +93,7 @@ def _copy(
 
     def add(name: str, content: IO[bytes], size: int, attributes: int) -> str:
         """Writes a file and its row of the RECORD, and returns its hash."""
-        name = re.sub(f"^{re.escape(old_info)}", new_info, name)
+        name = _renamed(name, old_info, new_info)
         entry = zipfile.ZipInfo(name)  # dated 1980, so that every run gives these bytes
         entry.compress_type, entry.file_size = zipfile.ZIP_DEFLATED, size
         entry.external_attr = attributes
@@ -126,6 +126,15 @@ def _copy(
     rows.writerow([f"{new_info}/RECORD", "", ""])
     text = record.getvalue().encode()
     add(f"{new_info}/RECORD", io.BytesIO(text), len(text), regular)
+
+
+def _renamed(name: str, old_info: str, new_info: str) -> str:
+    """A wheel has two folders that are named for its version."""
+    old, new = (info.removesuffix(".dist-info") for info in (old_info, new_info))
+    for suffix in (".dist-info/", ".data/"):
+        if name.startswith(old + suffix):
+            return new + name.removeprefix(old)
+    return name
 
 
 class _Progress:
