@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -134,9 +135,57 @@ def test_torch_replaced_under_the_overlay(box, version):
     assert not box.status()["enabled"]
 
 
-def test_tool_removed_under_the_overlay(box):
-    box.tool("enable")
+def remove_tool(box):
     box.editable.unlink()
+
+
+def delete_tree(box):
+    shutil.rmtree((box.site / "torch-patches/current").resolve())
+
+
+def move_environment(box):
+    (box.folder / "env").rename(box.folder / "moved")
+    box.python = box.folder / "moved/bin/python"
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (remove_tool, "cannot load (No module named 'torch_patches')"),
+        (lambda box: write(box.checkout, {"tools/torch_patches/hook.py": "("}), "load"),
+        (delete_tree, "is gone"),
+        (move_environment, "is gone"),
+    ],
+)
+def test_overlay_that_cannot_load_says_so_once(box, damage, message):
+    box.tool("enable")
+    damage(box)
+    assert box.run("-c", "import json").stderr == ""
+    assert box.core(env={"TORCH_PATCHES": "off"}) == STOCK
+    code = "import importlib.util as u; u.find_spec('torch'); import torch; print(torch.core.a)"
+    result = box.run("-W", "always", "-c", code)
+    assert (result.stdout, result.stderr.count("so this is stock torch")) == (
+        "stock\n",
+        1,
+    )
+    assert message in result.stderr
+
+
+def test_disabled_before_torch_is_imported(box):
+    box.tool("enable")
+    code = "from torch_patches import overlay; overlay.disable(); import torch"
+    assert box.run("-c", code).stderr == ""
+
+
+def test_start_up_file_of_a_release(box):
+    box.tool("enable")
+    code = (
+        "try:\n    from torch_patches.hook import install\nexcept ImportError:\n    pass\n"
+        f"else:\n    install({str(box.site / 'torch-patches')!a})\n"
+    )
+    write(box.site, {"torch-patches.pth": f"import sys; exec({code!a}, {{}})\n"})
+    assert (box.core(), box.status()["enabled"]) == (PATCHED, True)
+    box.tool("disable")
     assert box.core() == STOCK
 
 

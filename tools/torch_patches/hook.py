@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MANIFEST = "current/manifest.json"
 FORMAT = 1
+OFF = ("off", "0", "false", "no")
 
 
 def install(home: str) -> None:
@@ -28,7 +29,7 @@ def install(home: str) -> None:
 
 def switched_off() -> bool:
     value = os.environ.get("TORCH_PATCHES", "")
-    return value.strip().lower() in ("off", "0", "false", "no")
+    return value.strip().lower() in OFF
 
 
 def obstacle(manifest: "dict[str, Any]") -> str | None:
@@ -78,7 +79,9 @@ class _Finder:
                 inherited = not os.path.samefile(str(_stock_folder()), installed)
                 return None if inherited else manifest["tree"]
         except FileNotFoundError:
-            return None
+            if not _still_enabled(self.home):
+                return None
+            reason = f"its state in {self.home} is gone"
         except (OSError, ValueError, KeyError) as error:
             reason = f"its state in {self.home} cannot be read ({error!r})"
         import warnings
@@ -89,6 +92,13 @@ class _Finder:
             stacklevel=1,
         )
         return None
+
+
+def _still_enabled(home: str) -> bool:
+    """Tells a deleted tree, or a moved environment, from a `disable` since start-up."""
+    if os.path.exists(home):
+        return os.path.lexists(os.path.join(home, "current"))
+    return any(os.path.exists(f"{site}/torch-patches.pth") for site in sys.path)
 
 
 def _hold(home: str) -> "dict[str, Any]":

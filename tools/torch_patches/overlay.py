@@ -24,14 +24,40 @@ from .errors import Refusal
 from .files import locked, replace_file
 
 
-# The file outlives an uninstall of the tool, and must then do nothing.
+# The file outlives an uninstall of the tool, as by `uv sync`. What it does then stays a
+# string, so that no other start-up pays for compiling it.
 _START_UP = """\
 try:
     from torch_patches.hook import install
-except ImportError:
-    pass
+except Exception as error:
+    exec({orphaned!a}, {{"home": {home!a}, "cause": str(error)}})
 else:
     install({home!a})
+"""
+
+_ORPHANED = f"""\
+import os, sys
+
+class TorchPatchesWarner:
+    done = False
+
+    def find_spec(self, name, path=None, target=None):
+        if name != "torch" or self.done:
+            return None
+        self.done = True
+        switch = os.environ.get("TORCH_PATCHES", "").strip().lower()
+        if switch not in {hook.OFF!a} and os.path.lexists(home + "/current"):
+            import warnings
+
+            warnings.warn_explicit(
+                f"torch-patches: the series is enabled but cannot load ({{cause}}), so "
+                "this is stock torch. Install torch-patches again, or delete "
+                f"{{home}}.pth.",
+                UserWarning, "torch-patches", 0,
+            )
+
+if not any(type(finder).__name__ == "TorchPatchesWarner" for finder in sys.meta_path):
+    sys.meta_path.insert(0, TorchPatchesWarner())
 """
 
 
@@ -123,7 +149,7 @@ def _switch(
     # Under PYTHONDONTWRITEBYTECODE, every interpreter would compile the hook again.
     for module in ("__init__.py", "hook.py"):
         compileall.compile_file(Path(__file__).with_name(module), quiet=2)
-    start_up = _START_UP.format(home=str(HOME))
+    start_up = _START_UP.format(home=str(HOME), orphaned=_ORPHANED)
     replace_file(_PTH, f"import sys; exec({start_up!a}, {{}})\n".encode())
     link = folder / "link"
     link.symlink_to(folder.name)
