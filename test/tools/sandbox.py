@@ -1,6 +1,7 @@
 """A virtual environment and a checkout of the project, for one test to change."""
 
 import base64
+import functools
 import hashlib
 import json
 import os
@@ -8,9 +9,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import venv
 import zipfile
 from pathlib import Path
+
+from torch_patches import series
+from torch_patches.apply import edited_paths
 
 
 ROOT = Path(__file__).parents[2]
@@ -125,6 +130,26 @@ def torch_wheel(folder, version="2.16.0", files=None):
     return path
 
 
+@functools.cache
+def miniature_series():
+    stored = {"patches/series": "".join(f"{name}\n" for name in SERIES)}
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        git(scratch, "init")
+        commit(scratch, "base", TORCH)
+        for name, (subject, needs, files, variable) in SERIES.items():
+            old, new = f"{variable} = 'stock'", f"{variable} = '{name}'"
+            edit(scratch / "torch/core.py", old, new)
+            diff = run("git", "diff", "--full-index", cwd=scratch).stdout
+            commit(scratch, name)
+            trailers = needs + "".join(f"New-File: {path}\n" for path in files)
+            text = "From: torch-patches <torch-patches@localhost>\n"
+            text += f"Subject: {subject}\n\nWhy {name}.\n\n"
+            text += (trailers and f"{trailers}\n") + f"---\n{diff}"
+            stored |= files | {f"patches/{name}.patch": text}
+    return stored
+
+
 class Sandbox:
     def __init__(self, folder):
         self.folder = folder
@@ -145,27 +170,7 @@ class Sandbox:
     def miniature(cls, folder):
         self = cls(folder)
         self.install_torch()
-        scratch = folder / "scratch"
-        scratch.mkdir()
-        git(scratch, "init")
-        commit(scratch, "base", TORCH)
-        for name, (subject, needs, files, variable) in SERIES.items():
-            edit(
-                scratch / "torch/core.py",
-                f"{variable} = 'stock'",
-                f"{variable} = '{name}'",
-            )
-            diff = run("git", "diff", "--full-index", cwd=scratch).stdout
-            commit(scratch, name)
-            trailers = needs + "".join(f"New-File: {path}\n" for path in files)
-            text = (
-                f"From: torch-patches <torch-patches@localhost>\nSubject: {subject}\n\n"
-            )
-            text += f"Why {name}.\n\n" + (trailers and f"{trailers}\n") + f"---\n{diff}"
-            write(self.checkout, files | {f"patches/{name}.patch": text})
-        write(
-            self.checkout, {"patches/series": "".join(f"{name}\n" for name in SERIES)}
-        )
+        write(self.checkout, miniature_series())
         return self
 
     @classmethod
@@ -237,8 +242,15 @@ class Sandbox:
         folder = self.folder / "pytorch"
         folder.mkdir()
         git(folder, "init", "--initial-branch=main")
-        commit(folder, "PyTorch", TORCH)
+        commit(folder, "PyTorch", self.pytorch_files())
         return folder
+
+    def pytorch_files(self):
+        """Of the real torch, only the files that the series edits."""
+        if not (self.site / "torch").is_symlink():
+            return TORCH
+        paths = {"torch/_dynamo/__init__.py", *edited_paths(series.read())}
+        return {p: (SITE / p).read_text() for p in paths if (SITE / p).exists()}
 
 
 STOCK, PATCHED = "stock stock stock", "first second third"

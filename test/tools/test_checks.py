@@ -1,11 +1,10 @@
 import json
 
 import pytest
-from sandbox import commit, SITE, write
+from sandbox import commit, SITE, snapshot, write
 
-from checks import bite, outcomes, upstream
-from torch_patches.errors import Refusal
-from torch_patches.series import Patch
+from checks import outcomes, upstream
+from torch_patches.checkout_edits import Edit
 
 
 def test_outcomes_survive_a_test_that_kills_its_process(tmp_path):
@@ -45,49 +44,28 @@ def test_upstream_verdict(stock, patched, changes, passes):
     assert upstream.compare(results, changes) is passes
 
 
-def test_a_change_must_name_a_patch(tmp_path):
-    path = tmp_path / "changes.toml"
-    path.write_bytes(b'[[change]]\r\ntest = "t"\r\npatch = "gone"\r\nreason = "r"\r\n')
-    assert upstream.read_changes(path, ["gone"]) == {"t"}
-    with pytest.raises(Refusal, match="no patch gone"):
-        upstream.read_changes(path, ["other"])
-
-
 @pytest.mark.parametrize(
-    "name, before, after, problem",
-    [
-        ("test_b", "failed", "passed", None),
-        ("test_b", "passed", "passed", "does not fail without"),
-        ("test_b", "failed", "failed", "fails with the patch"),
-        ("test_pin_b", "passed", "passed", None),
-        ("test_pin_b", "failed", "passed", "is marked as a pin"),
-    ],
+    "stock, patched, passes",
+    [(None, "passed", True), (None, "failed", False), (None, None, False)]
+    + [("passed", "failed", False), ("failed", "failed", True)],
 )
-def test_bite_verdict(name, before, after, problem):
-    _, _, problems = bite.judge(
-        {"f::T::test_a": "failed", f"f::T::{name}": before},
-        {"f::T::test_a": "passed", f"f::T::{name}": after},
-    )
-    assert [problem in text for text in problems] == [True] * (problem is not None)
+def test_edited_test_must_pass(stock, patched, passes):
+    sides = tuple({"T::test": side} if side else {} for side in (stock, patched))
+    edited = {"file::T::test", "other::T::test"}
+    assert upstream.compare({"file": sides}, set(), edited) is passes
 
 
-def test_patch_of_tests_alone_must_fail_on_stock():
-    def patch(edits, *new_files):
-        return Patch("name", "Subject", "", (), edits, dict.fromkeys(new_files, b""))
-
-    tests = "test/dynamo/test_it.py"
-    patches = [patch("diff"), patch("diff", tests), patch("", "torch/new.py", tests)]
-    patches.append(patch("", tests))
-    assert [len(bite.baseline(patches, i)) for i in range(4)] == [0, 1, 2, 0]
-
-
-def test_pins_alone_do_not_bite():
-    pins = {"f::T::test_pin_a": "passed"}
-    assert bite.judge(pins, pins) == (
-        0,
-        1,
-        ["no test fails without the patch and passes with it"],
-    )
+def test_edits_go_to_a_copy_of_the_tests(tmp_path):
+    write(tmp_path, {"theirs/a.py": "old\n", "theirs/b.py": "moved\n"})
+    paths = "test/a.py", "test/b.py", "docs/c.md"
+    diff = "".join(f"--- a/{p}\n+++ b/{p}\n@@ -1 +1 @@\n-old\n+new\n" for p in paths)
+    edits = [Edit("name", diff, paths, ("test/b.py::T::test",), ())]
+    (note,) = upstream.copy_with_edits(tmp_path / "theirs", tmp_path / "ours", edits)
+    assert note.startswith("Update test/b.py::T::test by hand")
+    assert snapshot(tmp_path, "**/a.py") == {
+        "ours/test/a.py": b"new\n",
+        "theirs/a.py": b"old\n",
+    }
 
 
 @pytest.mark.parametrize(

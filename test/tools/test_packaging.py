@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from sandbox import commit, git, PATCHED, ROOT, run, Sandbox, SITE, STOCK, write
 
-from torch_patches import series
+from torch_patches import checkout_edits, series
 
 
 def pip(box, installer, *args):
@@ -50,6 +50,10 @@ def test_install_enable_uninstall(box, installer, source):
     assert box.core() == PATCHED
     assert "setup.py develop" in box.refused("save")
     pip(box, installer, "uninstall", "torch-patches", *["--yes"] * (installer == "pip"))
+    assert box.run("-c", "pass").stderr == ""
+    result = box.run("-c", "import torch; print(torch.core.a)")
+    assert (result.stdout, result.stderr.count("stock torch")) == ("stock\n", 1)
+    (box.site / "torch-patches.pth").unlink()  # as the warning suggests
     assert box.core() == STOCK
 
 
@@ -82,12 +86,18 @@ def test_real_series_in_torchrun_and_inductor_workers(real):
     wheel = build_wheel(real)
     with zipfile.ZipFile(wheel) as archive:
         assert all(name.startswith("torch_patches") for name in archive.namelist())
+        shipped = {name.partition("/data/")[2] for name in archive.namelist()}
+    assert shipped >= {str(p.relative_to(ROOT)) for p in ROOT.glob("patches/**/*.*")}
     real.editable.unlink()
     pip(real, "uv", "install", "--no-deps", wheel)
     real.tool("enable")
     write(real.folder, {"job.py": WORKERS})
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    output = real.run(*torchrun, "job.py").stdout.splitlines()
+    # A precompiled header would be made anew for this tree, and be left behind.
+    env = {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
+    output = real.run(
+        *torchrun, "job.py", env=env | {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
+    ).stdout.splitlines()
     patched = f"{real.status()['tree']}/torch/__init__.py"
     assert output == [patched, patched, "0.0", "False"]
 
@@ -114,7 +124,7 @@ def test_every_file_belongs_to_a_patch_with_tests():
     stored = {
         str(p.relative_to(ROOT)) for pattern in patterns for p in ROOT.glob(pattern)
     }
-    assert stored == set(series.contents(patches))
+    assert stored - {checkout_edits.FOLDER} == set(series.contents(patches))
     for patch in patches:
         tests = [path for path in patch.new_files if Path(path).match("test_*.py")]
         assert tests and all(path in patch.body for path in tests), patch.name

@@ -1,11 +1,10 @@
 import asyncio
-import importlib.metadata
 import shutil
 from pathlib import Path
 
 import pytest
 from ghstack import test_prelude as ghstack
-from sandbox import commit, CORE, edit, git, log, run, Sandbox, SITE, write
+from sandbox import commit, CORE, edit, git, log, run, Sandbox, write
 
 from torch_patches import series
 
@@ -110,8 +109,9 @@ def test_refusals(box, prepare, arguments, message):
     ) == before
 
 
-@pytest.mark.parametrize("name", ["scratch/torch", "missing", "other"])
+@pytest.mark.parametrize("name", ["pytorch/torch", "missing", "other"])
 def test_folder_that_is_not_pytorch(box, name):
+    box.pytorch()
     run("git", "init", box.folder / "other")
     assert "not a git checkout of PyTorch" in box.refused("stack", box.folder / name)
 
@@ -131,23 +131,6 @@ def test_cmake_stacks_builds_and_tests(tmp_path):
     assert "test/dynamo/test_c.py" in report and "0 tests failed out of 1" in report
 
 
-def copy_python_files(folder):
-    for file in importlib.metadata.files("torch"):
-        if file.parts[0] == "torch" and file.suffix in (".py", ".json"):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(SITE / file, folder / file)
-
-
-def test_every_real_patch_applies_with_just_what_it_needs(real):
-    pytorch = real.folder / "pytorch"
-    copy_python_files(pytorch)
-    git(pytorch, "init", "--initial-branch=main")
-    commit(pytorch, "PyTorch")
-    for patch in series.read():
-        real.tool("stack", pytorch, patch.name)
-        assert log(pytorch)[-1] == patch.subject
-
-
 async def pull_requests():
     query = """{ repository(name: "pytorch", owner: "pytorch") {
         pullRequests { nodes { number title headRefName } } } }"""
@@ -163,8 +146,7 @@ def test_ghstack_opens_a_pull_request_per_patch_and_updates_them(real):
     async def scenario():
         async with ghstack.scoped_test(direct=False):
             pytorch, remote = Path(ghstack.get_sh().cwd), ghstack.get_upstream_sh().cwd
-            copy_python_files(pytorch)
-            commit(pytorch, "PyTorch")
+            commit(pytorch, "PyTorch", real.pytorch_files())
             git(pytorch, "push", "origin", "HEAD")
             real.tool("stack", pytorch)
             await ghstack.gh_submit("Initial")
@@ -185,5 +167,27 @@ def test_ghstack_opens_a_pull_request_per_patch_and_updates_them(real):
             assert "# edited" in git(
                 remote, "show", f"{first[1]['headRefName']}:{test_file}"
             )
+
+    asyncio.run(scenario())
+
+
+def test_branches_that_share_a_patch_share_its_pull_request(box):
+    box.mark("third", "Needs: first")
+
+    async def scenario():
+        async with ghstack.scoped_test(direct=False):
+            pytorch, remote = Path(ghstack.get_sh().cwd), ghstack.get_upstream_sh().cwd
+            commit(pytorch, "PyTorch", box.pytorch_files())
+            git(pytorch, "push", "origin", "HEAD")
+            # ghstack rejects a commit that has missed an update of its pull request.
+            for number, name in enumerate(["second", "third", "second"]):
+                write(box.checkout, {"torch/extra.py": f"x = {number}\n"})
+                git(pytorch, "switch", "main")
+                box.tool("stack", pytorch, "--branch", name, name)
+                await ghstack.gh_submit("Update")
+            pulls = await pull_requests()
+            assert [pull["title"][-1] for pull in pulls] == ["a", "c", "l"]
+            shared = pulls[0]["headRefName"]
+            assert git(remote, "show", f"{shared}:torch/extra.py") == "x = 2"
 
     asyncio.run(scenario())

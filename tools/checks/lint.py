@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from torch_patches import install, series, tree
+from torch_patches import checkout_edits, install, series, tree
 from torch_patches.apply import patched_sources
 from torch_patches.errors import Refusal, reported
 from torch_patches.trailers import UPSTREAM_FORMS
@@ -142,7 +142,9 @@ def main() -> None:
     parser.add_argument("paths", nargs="*", type=Path)
     args = parser.parse_args()
     if args.code == "SERIES":
-        findings = trailers(series.read())
+        patches = series.read()
+        checkout_edits.read(patches)  # refuses a file that belongs to no patch
+        findings = trailers(patches)
     else:
         findings = lint(LINTERS[args.code], [path.resolve() for path in args.paths])
     for found in findings:

@@ -1,5 +1,6 @@
 """Runs one test file and reports what became of each test in it."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from torch_patches.errors import Refusal
 
 Outcome = Literal["passed", "failed", "skipped"]
 Outcomes = dict[str, Outcome]
+Report = dict[str, tuple[Outcome, str]]  # with the error of a failure
 
 # The name under which a file that fails to import is reported.
 IMPORT = "(import)"
@@ -24,10 +26,27 @@ IMPORT = "(import)"
 _QUICK = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
 
 
+def cache_folder() -> Path:
+    return Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "torch-patches")
+
+
+def environment() -> tuple[str, list[tuple[str, str]]]:
+    """What a cached outcome depends on, besides the test and the patches."""
+    packages = {(d.name, d.version) for d in importlib.metadata.distributions()}
+    return sys.version, sorted(p for p in packages if p[0] != "torch-patches")
+
+
 def run_file(
     file: Path, log: Path, env: Mapping[str, str], options: Sequence[str] = ()
 ) -> Outcomes:
     """Maps `Class::test` to its outcome. pytest's own output goes to `log`."""
+    report = report_file(file, log, env, options)
+    return {test: outcome for test, (outcome, _) in report.items()}
+
+
+def report_file(
+    file: Path, log: Path, env: Mapping[str, str], options: Sequence[str] = ()
+) -> Report:
     log.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, log.open("w") as output:
         report = Path(scratch, "report.xml")
@@ -51,14 +70,17 @@ def run_file(
         return _read_report(report)
 
 
-def _read_report(report: Path) -> Outcomes:
-    outcomes: Outcomes = {}
+def _read_report(report: Path) -> Report:
+    outcomes: Report = {}
     for case in ElementTree.parse(report).iter("testcase"):
         owner = case.attrib["classname"].rpartition(".")[2]
         name = f"{owner}::{case.attrib['name']}" if owner else IMPORT
-        tags = {child.tag for child in case}
-        if tags & {"failure", "error"}:
-            outcomes[name] = "failed"
+        errors = [child for child in case if child.tag in ("failure", "error")]
+        if errors:
+            # The message of a file that fails to import is only "collection failure".
+            text = errors[0].get("message") if owner else errors[0].text
+            outcomes[name] = "failed", (text or "")[-4000:]
         else:
-            outcomes.setdefault(name, "skipped" if "skipped" in tags else "passed")
+            skipped = case.find("skipped") is not None
+            outcomes.setdefault(name, ("skipped" if skipped else "passed", ""))
     return outcomes

@@ -1,23 +1,29 @@
-"""Runs PyTorch's own tests on stock and patched torch, and fails on any that is lost."""
+"""Runs PyTorch's own tests on stock and patched torch, and fails on any that is lost.
+
+The patched side runs the tests as the series' files in patches/checkout change them.
+"""
 
 import argparse
+import glob
 import hashlib
-import importlib.metadata
 import json
 import os
+import shutil
 import sys
 import tempfile
-import tomllib
+from collections.abc import Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torch_patches import overlay, series
+from torch_patches import checkout_edits, overlay, series
+from torch_patches.checkout_edits import Edit
 from torch_patches.errors import Refusal, reported
 from torch_patches.files import replace_file
+from torch_patches.git import Git, GitError
 
 from . import upstream_suite
-from .outcomes import IMPORT, Outcomes, run_file
+from .outcomes import cache_folder, environment, IMPORT, Outcomes, run_file
 
 
 HERE = Path(__file__).parent
@@ -78,9 +84,7 @@ class Suite:
         return outcomes
 
     def _key(self, file: str) -> str:
-        packages = {(d.name, d.version) for d in importlib.metadata.distributions()}
-        packages = {package for package in packages if package[0] != "torch-patches"}
-        facts = file, self.options, sys.version, sorted(packages)
+        facts = file, self.options, *environment()
         key = hashlib.sha256(repr(facts).encode())
         # Test files import each other.
         for path in sorted(self.tests.rglob("*.py")):
@@ -88,19 +92,31 @@ class Suite:
         return key.hexdigest()[:32]
 
 
-def read_changes(path: Path, patches: list[str]) -> set[str]:
-    """The tests whose expectation a patch changes on purpose."""
-    changes = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("change", [])
-    for change in changes:
-        if change.keys() != {"test", "patch", "reason"}:
-            raise Refusal(f"{path}: {change} needs a test, a patch and a reason")
-        if change["patch"] not in patches:
-            raise Refusal(f"{path}: the series has no patch {change['patch']}")
-    return {change["test"] for change in changes}
+def copy_with_edits(tests: Path, folder: Path, edits: Sequence[Edit]) -> list[str]:
+    """Makes `folder`/test, and returns a line for each file that an edit does not fit."""
+    skipped = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(tests, folder / "test", symlinks=True, ignore=skipped)
+    notes = []
+    for edit in edits:
+        for path in filter(lambda path: path.startswith("test/"), edit.paths):
+            options = "--whitespace=nowarn", f"--include={glob.escape(path)}"
+            try:
+                Git.plain(folder)("apply", *options, stdin=edit.diff)
+            except GitError:
+                notes.append(edit.advice(path))
+    return notes
 
 
-def compare(results: dict[str, tuple[Outcomes, Outcomes]], changes: set[str]) -> bool:
-    """Prints the table, and returns whether the lost tests are just the listed ones."""
+def _short(test: str) -> str:
+    return test.removeprefix("test/").replace(".py::", "::", 1)
+
+
+def compare(
+    results: dict[str, tuple[Outcomes, Outcomes]],
+    replaced: Set[str],
+    edited: Set[str] = frozenset(),
+) -> bool:
+    """Prints the table, and returns whether no test is lost and the edited ones pass."""
     problems = []
     print(f"\n{'File':38}{'Tests':>7}{'Stock':>7}{'Patched':>9}{'Lost':>6}")
     for file, (stock, patched) in results.items():
@@ -108,10 +124,18 @@ def compare(results: dict[str, tuple[Outcomes, Outcomes]], changes: set[str]) ->
             {f"{file}::{test}" for test, outcome in side.items() if outcome == "passed"}
             for side in (stock, patched)
         )
-        lost = before - after
+        lost = before - after - replaced
         print(f"{file:38}{len(stock):7}{len(before):7}{len(after):9}{len(lost):6}")
-        problems += [f"passes only on stock: {test}" for test in lost - changes]
-        problems += [f"listed as changed, but passes: {t}" for t in after & changes]
+        problems += [f"passes only on stock: {test}" for test in lost]
+        problems += [f"listed as replaced, but runs: {t}" for t in after & replaced]
+        wanted = {test for test in edited - replaced if test.startswith(f"{file}::")}
+        for test in sorted(wanted - after):
+            if stock.get(test.partition("::")[2], "passed") != "passed":
+                print(
+                    f"    not checked, since it does not pass on stock either: {test}"
+                )
+                wanted.remove(test)
+        problems += [f"edited, but does not pass: {t}" for t in wanted - after - lost]
     print(*sorted(problems), sep="\n")
     return not problems
 
@@ -127,9 +151,8 @@ def main() -> int:
 
     if reason := overlay.why_off():
         raise Refusal(f"{reason}, so there is nothing to compare: run `make setup`")
-    patches = [name for p in series.read() for name in (p.name, *p.formerly)]
-    changes = read_changes(HERE / "upstream_changes.toml", patches)
-    cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "torch-patches")
+    edits = checkout_edits.read(series.read())
+    cache = cache_folder()
     logs = series.ROOT / "build/upstream"
     if args.pytorch:
         suite = Suite(args.pytorch.resolve() / "test", (), cache, logs)
@@ -141,17 +164,27 @@ def main() -> int:
         if not (suite.tests / f"{file}.py").is_file():
             raise Refusal(f"there is no {file}.py in {suite.tests}")
 
-    with ThreadPoolExecutor(args.jobs) as pool:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ThreadPoolExecutor(args.jobs) as pool,
+    ):
+        for note in copy_with_edits(suite.tests, Path(scratch), edits):
+            if not args.pytorch:
+                raise Refusal(f"{note} Mend its file in {checkout_edits.FOLDER}.")
+            print(note)
+        edited = replace(suite, tests=Path(scratch, "test"))
         runs = {
             file: (
                 pool.submit(suite.stock, file),
-                pool.submit(suite.run, file, "patched"),
+                pool.submit(edited.run, file, "patched"),
             )
             for file in dict.fromkeys(files)
         }
     results = {file: (a.result(), b.result()) for file, (a, b) in runs.items()}
     print(f"Logs are in {logs}")
-    return 0 if compare(results, changes) else 1
+    replaced = {_short(test) for edit in edits for test in edit.replaced}
+    tests = {_short(test) for edit in edits for test in edit.tests}
+    return 0 if compare(results, replaced, tests) else 1
 
 
 if __name__ == "__main__":

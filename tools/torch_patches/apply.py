@@ -1,5 +1,6 @@
 """Turns patches into patched files, or into whole diffs."""
 
+import functools
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,17 +12,21 @@ from .series import BASE, Patch
 
 def edited_paths(patches: Sequence[Patch]) -> set[str]:
     """The files that the patches edit: PyTorch's, and those of earlier patches."""
-    git = Git.plain(Path("/"))
-    paths = set()
-    for patch in filter(lambda patch: patch.edits, patches):
-        try:
-            lines = git.paths("apply", "--numstat", stdin=patch.edits)
-        except GitError as error:
-            raise Refusal(
-                f"patches/{patch.name}.patch is damaged ({error.cause}): restore it"
-            ) from None
-        paths |= {line.split("\t", 2)[2] for line in lines}
-    return paths
+    edits = {patch.name: patch.edits for patch in patches if patch.edits}
+    return {
+        path
+        for name, diff in edits.items()
+        for path in diff_paths(diff, f"patches/{name}.patch")
+    }
+
+
+@functools.cache
+def diff_paths(diff: str, source: str) -> tuple[str, ...]:
+    try:
+        lines = Git.plain(Path("/")).paths("apply", "--numstat", stdin=diff)
+    except GitError as error:
+        raise Refusal(f"{source} is damaged ({error.cause}): restore it") from None
+    return tuple(line.split("\t", 2)[2] for line in lines)
 
 
 def apply_diff(git: Git, patch: Patch, diff: str, *options: str) -> None:

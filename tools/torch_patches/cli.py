@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import overlay, rebase, series, stack, status, wheel, worktree
+from . import branches, overlay, rebase, series, stack, status, wheel, worktree
 from .errors import reported
 
 
@@ -49,6 +49,11 @@ def _stack(args: argparse.Namespace) -> None:
     print("\n".join(f"  {patch.subject}" for patch in patches))
 
 
+def _branches(args: argparse.Namespace) -> None:
+    texts = branches.branches(args.checkout, args.patches, args.prefix, args.upstream)
+    print(f"The title and body of each pull request are in {texts}")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torch-patches",
@@ -74,17 +79,28 @@ def _parser() -> argparse.ArgumentParser:
     argument("torch_wheel", type=Path, metavar="TORCH_WHEEL")
     argument("-o", "--output", type=Path, default=Path(), help="the folder to write to")
 
-    argument = add(
+    def add_sender(
+        run: Callable[[argparse.Namespace], None], text: str
+    ) -> Callable[..., object]:
+        argument = add(run, text)
+        argument("checkout", type=Path, metavar="CHECKOUT")
+        argument(
+            "patches", nargs="*", metavar="PATCH", help="only these, and what they need"
+        )
+        argument(
+            "--upstream", action="store_true", help="only patches with `Upstream: yes`"
+        )
+        return argument
+
+    argument = add_sender(
         _stack, "make a branch with a commit per patch in a PyTorch checkout"
     )
-    argument("checkout", type=Path, metavar="CHECKOUT")
-    argument(
-        "patches", nargs="*", metavar="PATCH", help="only these, and what they need"
-    )
     argument("--branch", default="torch-patches", help="default: %(default)s")
-    argument(
-        "--upstream", action="store_true", help="only patches with `Upstream: yes`"
+
+    argument = add_sender(
+        _branches, "make a branch and a pull request text per patch, for a fork"
     )
+    argument("--prefix", default="pr/", help="of their names; default: %(default)s")
 
     add(_develop, "make or refresh the work tree; `python setup.py develop` runs this")
     add(_save, "write the work tree's commits back to patches/, torch/ and test/")
@@ -101,7 +117,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
-    args = _parser().parse_args()
+    parser = _parser()
+    args, rest = parser.parse_known_args()
+    # argparse does not take the names in `CHECKOUT --upstream PATCH`.
+    if "patches" in args and not any(word.startswith("-") for word in rest):
+        args.patches += rest
+    else:
+        parser.parse_args()
     # Unwind as for Ctrl-C, so that partial files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     return reported(lambda: args.run(args))

@@ -1,6 +1,8 @@
 """Runs git, which does all of the patch work."""
 
+import functools
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping
@@ -11,6 +13,10 @@ from .errors import Refusal
 
 
 NAME, EMAIL = "torch-patches", "torch-patches@localhost"
+
+# For GIT_CONFIG_GLOBAL, and for `git apply --cached --3way`. Work on plain files, which
+# is all that `enable` and `wheel` do, needs neither.
+OLDEST = (2, 32)
 
 # No setting of the user's (autocrlf, hooks, signing, diff styles) may change what the
 # tool makes, and the same input must give the same commit.
@@ -48,10 +54,20 @@ class Git:
     @classmethod
     def plain(cls, folder: Path) -> "Git":
         """For files in no repository, even if the folder lies inside one."""
-        return cls(folder).neutral().using(GIT_DIR=os.devnull)
+        nowhere = dict.fromkeys(("GIT_DIR", "HOME", "XDG_CONFIG_HOME"), os.devnull)
+        return cls(folder, nowhere).neutral()
+
+    @classmethod
+    def at(cls, folder: Path, repository: Path) -> "Git":
+        """For a repository that is known, so that git does not ask who owns it."""
+        return cls(folder, {"GIT_DIR": str(repository), "GIT_WORK_TREE": "."})
 
     def neutral(self) -> "Git":
-        return self.using(**_NEUTRAL)
+        if "GIT_DIR" in self.env:
+            return self.using(**_NEUTRAL)
+        # The user's configuration is asked once, since it holds safe.directory.
+        found = Git.at(self.folder, Path(self("rev-parse", "--absolute-git-dir")))
+        return found.using(**self.env).neutral()
 
     def using(self, **env: str) -> "Git":
         return replace(self, env={**self.env, **env})
@@ -59,6 +75,8 @@ class Git:
     def raw(self, *args: str | Path, stdin: bytes = b"", status: int = 0) -> bytes:
         if shutil.which("git") is None:
             raise Refusal("git applies the patches, but is not on PATH: install git")
+        if self.env.get("GIT_DIR") != os.devnull:
+            _require_recent()
         env = {key: value for key, value in os.environ.items() if key not in _INHERITED}
         result = subprocess.run(
             ["git", *args],
@@ -68,8 +86,13 @@ class Git:
             capture_output=True,
         )
         if result.returncode != status:
-            output = result.stderr or result.stdout
-            raise GitError(str(args[0]), output.decode(errors="replace"))
+            output = (result.stderr or result.stdout).decode(errors="replace")
+            if advice := re.search(r"git config .* safe\.directory .*", output):
+                raise Refusal(
+                    f"{self.folder} belongs to another user: if you trust it, run "
+                    f"`{advice[0]}`"
+                )
+            raise GitError(str(args[0]), output)
         return result.stdout
 
     def __call__(self, *args: str | Path, stdin: str = "") -> str:
@@ -117,3 +140,11 @@ class Git:
                 f"{self.folder} has uncommitted changes ({names}"
                 f"{', ...' if changes[5:] else ''}): commit or stash them first"
             )
+
+
+@functools.cache
+def _require_recent() -> None:
+    version = Git.plain(Path("/"))("version")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
+        oldest = ".".join(map(str, OLDEST))
+        raise Refusal(f"this is {version}: install git {oldest} or later")

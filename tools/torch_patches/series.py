@@ -88,7 +88,7 @@ def read_file(path: str) -> bytes | None:
 
 
 def read() -> list[Patch]:
-    patches = [_read_patch(name) for name in order(_read_text(ORDER, "the series"))]
+    patches = [_read_patch(name) for name in order(read_text(ORDER, "the series"))]
     check(patches)
     added = _new_files(patches, undo=True)
     return [replace(p, new_files={f: added[f] for f in p.new_files}) for p in patches]
@@ -190,7 +190,7 @@ def _require(path: str, user: str) -> bytes:
     return content
 
 
-def _read_text(path: str, user: str) -> str:
+def read_text(path: str, user: str) -> str:
     try:
         return _require(path, user).decode()
     except UnicodeDecodeError:
@@ -199,7 +199,7 @@ def _read_text(path: str, user: str) -> str:
 
 def _read_patch(name: str) -> Patch:
     path = f"patches/{name}.patch"
-    head, _, rest = _read_text(path, ORDER).lstrip("\n").partition("\n\n")
+    head, _, rest = read_text(path, ORDER).lstrip("\n").partition("\n\n")
     subject = email.message_from_string(head, policy=email.policy.default)["Subject"]
     if not subject:
         raise Refusal(f"{ROOT / path} has no Subject line: add one at its top")

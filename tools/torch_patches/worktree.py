@@ -81,15 +81,8 @@ def save() -> list[str]:
 def commit_release(git: Git, folder: Path, release: str) -> str:
     """Makes a root commit of the sources in `folder`, and returns its tag."""
     repository = git.internal("").absolute()
-    git = (
-        Git(folder)
-        .neutral()
-        .using(
-            GIT_DIR=str(repository),
-            GIT_WORK_TREE=".",
-            GIT_INDEX_FILE=str(repository / "release-index"),
-        )
-    )
+    git = Git.at(folder, repository).neutral()
+    git = git.using(GIT_INDEX_FILE=str(repository / "release-index"))
     git("read-tree", "--empty")
     git("add", "--force", "torch")
     commit = git("commit-tree", git("write-tree"), stdin=f"torch {release}\n")
@@ -117,8 +110,8 @@ def _create(stock: Install) -> None:
     shutil.rmtree(partial, ignore_errors=True)
     try:
         copy_sources(stock, partial)
-        git = Git(partial).neutral()
-        git("init", "--initial-branch=series")
+        Git(partial, {"GIT_DIR": ".git"}).neutral()("init", "--initial-branch=series")
+        git = Git.at(partial, partial / ".git").neutral()
         git("config", "core.autocrlf", "false")
         ignored = ["__pycache__/", ".pytest_cache/", ".hypothesis/", "*.so", "*.dylib"]
         ignored += sorted({f"/{path}" for path in ("nvidia", *stock.built())})

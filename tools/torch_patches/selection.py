@@ -1,4 +1,4 @@
-"""Chooses the patches that can be sent to PyTorch."""
+"""Chooses the patches to send to PyTorch."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,11 @@ from .series import Patch
 
 
 def select(
-    patches: Sequence[Patch], names: Sequence[str]
+    patches: Sequence[Patch], names: Sequence[str], upstream: bool
 ) -> tuple[list[Patch], list[str]]:
-    """The patches for upstream, and a line about each that was wanted but cannot go."""
+    """The named patches or all, and a line about each that was wanted but cannot go."""
+    if not upstream:
+        return series.select(patches, names) if names else list(patches), []
     obstacles = {p.name: why for p in patches if (why := _obstacle(patches, p))}
     if names:
         wanted = []
