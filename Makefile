@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-cuda setup lint format bench test-upstream test-bite rebase requirements
+.PHONY: demo test test-cuda setup lint format bench test-upstream test-bite rebase test-rebase requirements
 
 demo: setup
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -52,15 +52,25 @@ bench: setup
 test-upstream: setup
 	$(BIN)/python -m checks.upstream $(strip $(FILES)) $(if $(PYTORCH),--pytorch "$$PYTORCH")
 
+# PATCHES chooses patches, and ARGS="--help" lists the options.
 test-bite: setup
-	$(BIN)/python -m checks.bite $(PATCHES)
+	$(BIN)/python -m checks.bite $(ARGS) $(PATCHES)
 
 # Moves the work tree onto the newest torch, or onto TORCH=torch==VERSION.
 TORCH ?= torch
+NO_DEPS = --no-deps
 rebase: setup
 	rm -rf build/rebase
-	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target build/rebase "$(TORCH)"
+	$(BIN)/uv pip install --python $(BIN)/python $(NO_DEPS) --target build/rebase "$(TORCH)"
 	$(BIN)/torch-patches rebase build/rebase
+
+# Then runs the series' tests on that torch.
+test-rebase: NO_DEPS =
+test-rebase: rebase
+	git -C worktree diff-tree --patch --binary $$(git -C worktree rev-list --max-parents=0 HEAD) HEAD \
+		| git -C build/rebase --git-dir=/dev/null apply --whitespace=nowarn
+	TORCH_PATCHES=off PYTHONPATH="$$PWD/build/rebase" \
+		$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile build/rebase/test $(ARGS)
 
 requirements: .venv/requirements.txt
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header requirements.in -o requirements.txt

@@ -11,7 +11,7 @@ permissions:
 jobs:
   rebase:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
         with:
@@ -19,7 +19,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make rebase
+      - run: make setup
+      - run: make test-rebase
         env:
+          # Set this variable to PyTorch's nightly index to hear of conflicts early.
+          UV_INDEX: ${{ vars.TORCH_INDEX }}
           GIT_COMMITTER_NAME: torch-patches
           GIT_COMMITTER_EMAIL: torch-patches@localhost

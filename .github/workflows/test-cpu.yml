@@ -12,12 +12,20 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
-      - run: make test
-      - run: make test-bite
+          python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/torch-patches
+          key: slice-${{ matrix.python }}-${{ hashFiles('requirements.txt', '.ci/run', 'tools/checks/upstream*.py') }}
+      - run: .ci/run

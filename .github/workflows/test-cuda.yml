@@ -11,6 +11,8 @@ permissions:
 
 jobs:
   test:
+    # Without a runner, the job would wait in the queue for a day and then fail.
+    if: vars.GPU_RUNNER == 'true'
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 90
     steps:
