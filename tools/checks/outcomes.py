@@ -22,8 +22,13 @@ Report = dict[str, tuple[Outcome, str]]  # with the error of a failure
 # The name under which a file that fails to import is reported.
 IMPORT = "(import)"
 
-# Inductor otherwise probes the CPU's vector units again for each test's fresh cache.
-_QUICK = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+_QUICK = {
+    "OMP_NUM_THREADS": "1",
+    # Inductor otherwise probes the CPU's vector units again for each test's fresh cache.
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",
+    # Other packages' plugins take most of pytest's start-up.
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+}
 
 
 def cache_folder() -> Path:
@@ -53,7 +58,15 @@ def report_file(
         command = [
             *(sys.executable, "-m", "pytest", file, "-c", os.devnull, "--noconftest"),
             *("--rootdir", file.parent, "--junitxml", report, "--tb=short"),
-            *("-p", "no:cacheprovider", "--timeout=600"),
+            *(
+                "-p",
+                "no:cacheprovider",
+                "-p",
+                "xdist",
+                "-p",
+                "timeout",
+                "--timeout=600",
+            ),
             # In a worker, so that a test that kills its process fails alone.
             *("-n", "1", "--max-worker-restart=100"),
             *options,
