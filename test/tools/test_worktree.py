@@ -1,4 +1,6 @@
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 from sandbox import (
@@ -104,6 +106,20 @@ def test_later_patch_edits_a_new_file(box):
 
     write(box.checkout, {"torch/extra.py": "x = 3\n"})
     assert "changed where extra-make-it-two edits it" in box.refused("enable")
+
+
+def test_later_patch_extends_a_helper_of_tests(box):
+    helper = "test/dynamo/some_utils.py"
+    commit(box.work, "Add a helper\n\nPatch: helper", {helper: "a = 1\n"})
+    commit(box.work, "Extend it\n\nNeeds: helper", {helper: "a = 1\nb = 2\n"})
+    box.tool("save")
+    shutil.rmtree(box.work)
+    box.tool("develop")
+    versions = [git(box.work, "show", f"{c}:{helper}") for c in ("HEAD^", "HEAD")]
+    assert versions == ["a = 1", "a = 1\nb = 2"]
+    box.tool("enable")
+    tree = json.loads(box.tool("status", "--json").stdout)["tree"]
+    assert not Path(tree, "test").exists()
 
 
 def test_later_patch_may_not_delete_a_new_file(box):

@@ -92,8 +92,8 @@ def _check(
     """A patch's row of the table, and its problems."""
     name = closure[-1].name
     try:
-        before = runner.run(closure, without, "without")
-        after = runner.run(closure, with_it, "with")
+        before = runner.run(closure[-1], with_it, without, "without")
+        after = runner.run(closure[-1], with_it, with_it, "with")
     except Refusal as error:
         return name, [str(error)]
     adds = cache(partial(runner.trees.adds, without, with_it))

@@ -4,7 +4,7 @@ import hashlib
 import json
 import queue
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from torch_patches import series, tree
@@ -31,21 +31,13 @@ class Runner:
         for job in range(jobs):
             self.folders.put(LOGS / f".job-{job}")
 
-    def run(self, closure: Sequence[Patch], torch: str, side: str) -> Report:
-        """Runs the tests of the last patch on the tree `torch`."""
-        patch = closure[-1]
-        files = {
-            path: content
-            for owner in closure
-            for path, content in owner.new_files.items()
-            if path.startswith("test/")
-        }
+    def run(self, patch: Patch, tests: str, torch: str, side: str) -> Report:
+        """Runs the patch's tests, as the tree `tests` has them, on the tree `torch`."""
+        files = {p: text or b"" for p, text in self.trees.files(tests, "test").items()}
         report: Report = {}
         folder, built = self.folders.get(), False
         try:
-            for path in patch.new_files:
-                if path not in files or not Path(path).match("test_*.py"):
-                    continue
+            for path in filter(series.is_test, patch.new_files):
                 used = _used_by(path, files)
                 facts = self.environment, self.trees.torch_hash(torch), path, used
                 key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
@@ -69,7 +61,7 @@ class Runner:
 
     def _build(self, folder: Path, torch: str) -> None:
         shutil.rmtree(folder / "site", ignore_errors=True)
-        tree.build(folder / "site", self.trees.stock, self.trees.sources(torch))
+        tree.build(folder / "site", self.trees.stock, self.trees.files(torch, "torch"))
 
 
 def _used_by(path: str, files: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -41,11 +41,11 @@ class Trees:
     def torch_hash(self, tree: str) -> str:
         return self.git("ls-tree", tree, "torch")
 
-    def sources(self, tree: str) -> dict[str, bytes | None]:
-        """The files of the torch package that differ from stock's. None is deleted."""
+    def files(self, tree: str, folder: str) -> dict[str, bytes | None]:
+        """The files in `folder` that differ from stock's. None is deleted."""
         changed = self.git.paths("diff-tree", "-r", "--name-only", self.base, tree)
         files: dict[str, bytes | None] = dict.fromkeys(
-            path for path in changed if path.startswith("torch/")
+            path for path in changed if path.startswith(f"{folder}/")
         )
         with tarfile.open(fileobj=io.BytesIO(self.git.raw("archive", tree))) as archive:
             for member in archive:

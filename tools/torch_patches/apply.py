@@ -53,10 +53,9 @@ def patched_sources(
             if patch.edits:
                 apply_diff(Git.plain(folder), patch, patch.edits)
             for path, content in patch.new_files.items():
-                if path.startswith("torch/"):
-                    write(folder / path, content)
-                    paths.add(path)
-        files = {path: folder / path for path in sorted(paths)}
+                write(folder / path, content)
+                paths.add(path)
+        files = {p: folder / p for p in sorted(paths) if p.startswith("torch/")}
         return {p: f.read_bytes() if f.exists() else None for p, f in files.items()}
 
 

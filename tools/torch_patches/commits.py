@@ -39,7 +39,7 @@ def to_patches(git: Git, tip: str) -> list[Patch]:
         changed = git.paths("diff-tree", "--name-only", *diff)
         deleted = git.paths("diff-tree", "--name-only", "--diff-filter=D", *diff)
         for path in owners.keys() & changed:
-            if path in deleted or not path.startswith("torch/"):
+            if path in deleted or series.is_test(path):
                 raise Refusal(
                     f"{name} changes {path}, which belongs to {owners[path]}: move that "
                     "change into its commit with `git commit --fixup` and `git rebase -i`"

@@ -78,6 +78,11 @@ def mail(author: str, message: str, diff: str) -> str:
     return f"From: {author}\nSubject: {message}\n---\n{diff}"
 
 
+def is_test(path: str) -> bool:
+    """Whether it holds tests, as opposed to source or helpers of tests."""
+    return path.startswith("test/") and PurePosixPath(path).match("test_*.py")
+
+
 def read_file(path: str) -> bytes | None:
     """A file of the series, the same whichever editor saved it."""
     try:
