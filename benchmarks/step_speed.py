@@ -235,7 +235,7 @@ def main() -> None:
         action="store_true",
         help="keep those rows of the --json file that this run does not measure",
     )
-    args = parse_args(parser, WORKLOADS, VARIANTS, compile_limit=60)
+    args = parse_args(parser, WORKLOADS, VARIANTS, compile_limit=150)
     if args.update and not (args.json and args.json.exists()):
         parser.error("--update needs --json with a file that exists")
     figures: Figures = load(args.json) if args.update else {}
