@@ -46,8 +46,9 @@ from .utils import ExactWeakKeyDictionary
 
 _RAN_BEFORE = (
     "\n\nThis function has already run with fullgraph=False. Earlier releases of PyTorch "
-    "reused that result for this call, graph breaks included, and did not raise. Remove "
-    "the graph break, or pass fullgraph=False to keep the old behavior."
+    "reused that result for this call, graph breaks included, so it only ever worked by "
+    "luck of the order of calls. Remove the graph break, or pass fullgraph=False to keep "
+    "the old behavior."
 )
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
