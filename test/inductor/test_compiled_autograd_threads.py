@@ -4,7 +4,6 @@ import itertools
 import os
 import random
 import sys
-import time
 import unittest
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -49,8 +48,6 @@ class TestThreads(TestCase):
         def work(seed):
             rng, compiled = random.Random(seed), 0
             for _ in range(steps // 8):
-                # Without pauses, nearly every backward would overlap another, and be eager.
-                time.sleep(rng.random() / 100)
                 wanted = rng.random() < 0.5
                 hook = rng.choice([fail, lambda: None, lambda: step(device)])
                 with ca._enable(no_dynamo) if wanted else ca._disable():
@@ -67,8 +64,10 @@ class TestThreads(TestCase):
         sys.setswitchinterval(1e-5)
         with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool:
             warnings.filterwarnings("ignore", ".*eagerly")
-            compiled = list(pool.map(work, range(8)))
-        self.assertGreater(sum(compiled), steps // 100)
+            # Among eight threads, a backward nearly always overlaps another and runs
+            # eagerly. Among two, compiled and eager ones alternate.
+            compiled = {n: sum(pool.map(work, range(n))) for n in (2, 3, 8)}
+        self.assertGreater(compiled[2], 0)
         self.assertEqual(engine._threads_in_backward, {})
         self.assertFalse(step(device))
         self.assertTrue(ca._enable(no_dynamo)(step)(device))
