@@ -55,10 +55,16 @@ class TestLoopsInBackward(TestCase):
         self.assertEqual(counters["compiled_autograd"]["captures"], 1)
         self.assertEqual(dict(counters["graph_break"]), {})
 
+    def test_aot_eager_while_loop(self, device):
+        self.check(device, with_while_loop, "aot_eager", fullgraph=False)
+
+    @parametrize("model", ["scan", "map", "cond_in_map"])
+    def test_pin_aot_eager(self, device, model):
+        self.check(device, MODELS[model], "aot_eager", fullgraph=False)
+
     @parametrize("model", MODELS)
-    @parametrize("fullgraph", [False, True])
-    def test_aot_eager(self, device, model, fullgraph):
-        self.check(device, MODELS[model], "aot_eager", fullgraph)
+    def test_pin_fullgraph(self, device, model):
+        self.check(device, MODELS[model], "aot_eager", fullgraph=True)
 
     @parametrize("model", ["while_loop", "scan", "map"])
     def test_inductor(self, device, model):
