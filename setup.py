@@ -25,7 +25,7 @@ class BuildPy(build_py):
         shutil.rmtree(package, ignore_errors=True)  # files of an earlier build
         super().run()
         skipped = shutil.ignore_patterns("__pycache__", ".*")
-        for name in ("patches", "torch", "test"):
+        for name in ("patches", "backports", "torch", "test"):
             if (ROOT / name).exists():
                 shutil.copytree(ROOT / name, package / "data" / name, ignore=skipped)
         shutil.rmtree(package / "data/test/tools", ignore_errors=True)

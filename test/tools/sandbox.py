@@ -176,7 +176,7 @@ class Sandbox:
     @classmethod
     def real(cls, folder):
         self = cls(folder)
-        self.copy("patches", "torch", "test")
+        self.copy("patches", "backports", "torch", "test")
         self.share(
             path.name for path in SITE.iterdir() if not path.match("*torch?patches*")
         )

@@ -45,6 +45,9 @@ def test_enable_and_disable(box):
         "enabled": True,
         "base": "2.16.0",
         "note": None,
+        "supported": ["2.16.0"],
+        "left_out": [],
+        "failing_tests": [],
         "patches": [
             {"name": "first", "subject": "[core] Set a"},
             {"name": "second", "subject": "[core] Set c"},

@@ -1,6 +1,7 @@
 """Turns patches into patched files, or into whole diffs."""
 
 import functools
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,6 +9,10 @@ from pathlib import Path
 from .errors import Refusal
 from .git import Git, GitError
 from .series import BASE, Patch
+
+
+# The content of files by their paths. None is a file that does not exist.
+Files = dict[str, bytes | None]
 
 
 def edited_paths(patches: Sequence[Patch]) -> set[str]:
@@ -41,7 +46,7 @@ def apply_diff(git: Git, patch: Patch, diff: str, *options: str) -> None:
 
 def patched_sources(
     patches: Sequence[Patch], original: Callable[[str], bytes | None]
-) -> dict[str, bytes | None]:
+) -> Files:
     """The files of the torch package that the patches add, change or delete (None)."""
     paths = edited_paths(patches)
     with tempfile.TemporaryDirectory() as scratch:
@@ -57,6 +62,55 @@ def patched_sources(
                 paths.add(path)
         files = {p: folder / p for p in sorted(paths) if p.startswith("torch/")}
         return {p: f.read_bytes() if f.exists() else None for p, f in files.items()}
+
+
+def applied(files: Files, diff: str, source: str) -> Files:
+    """The files after the diff. It raises GitError unless all of it applies."""
+    paths = diff_paths(diff, source) if diff else ()
+    return files | (_apply(files, diff, paths) if paths else {})
+
+
+def partly_applied(files: Files, diff: str, source: str) -> tuple[Files, list[str]]:
+    """The files after what applies, and those beside which a .rej file has the rest."""
+    files, rejected = dict(files), []
+    parts = re.split(r"^(?=diff --git )", diff, flags=re.M)[1:]
+    for path, part in zip(diff_paths(diff, source), parts, strict=True):
+        try:
+            files |= _apply(files, part, [path])
+        except GitError:
+            rejected.append(path)
+            rest = f"{path}.rej"
+            files |= _apply(files, part, [path, rest], reject=True)
+            # git writes none for a file that is missing, or that is to be added.
+            files[rest] = files[rest] or part.encode()
+    return files, rejected
+
+
+def _apply(
+    files: Files, diff: str, paths: Sequence[str], *, reject: bool = False
+) -> Files:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for path in paths:
+            if (content := files.get(path)) is not None:
+                write(folder / path, content)
+        command = "apply", "--whitespace=nowarn", *["--reject"] * reject
+        Git.plain(folder).raw(*command, stdin=diff.encode(), status=range(1 + reject))
+        found = {path: folder / path for path in paths}
+        return {p: f.read_bytes() if f.exists() else None for p, f in found.items()}
+
+
+def difference(before: Files, after: Files) -> str:
+    """The diff that turns one set of files into the other."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for side, files in (("a", before), ("b", after)):
+            Path(scratch, side).mkdir()
+            for path, content in files.items():
+                if content is not None and before.get(path) != after.get(path):
+                    write(Path(scratch, side, path), content)
+        options = "--no-index", "--no-prefix", "--no-renames", "--full-index"
+        git = Git.plain(Path(scratch))
+        return git.raw("diff", *options, "a", "b", status=range(2)).decode()
 
 
 def whole_diff(patch: Patch) -> str:

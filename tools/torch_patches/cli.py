@@ -7,13 +7,26 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import branches, overlay, rebase, series, stack, status, wheel, worktree
+from . import (
+    branches,
+    install,
+    overlay,
+    porting,
+    rebase,
+    series,
+    stack,
+    status,
+    wheel,
+    worktree,
+)
 from .errors import reported
 
 
 def _enable(args: argparse.Namespace) -> None:
     patches = overlay.enable()
-    print(f"The series is on: {len(patches)} patches on torch {series.BASE}.")
+    print(
+        f"The series is on: {len(patches)} patches on torch {install.find().release}."
+    )
 
 
 def _disable(args: argparse.Namespace) -> None:
@@ -27,12 +40,20 @@ def _status(args: argparse.Namespace) -> None:
 
 
 def _develop(args: argparse.Namespace) -> None:
-    worktree.develop()
-    print(f"The series is on, and edits to {worktree.PATH} are live.")
+    _, port = install.supported()
+    if port.folder is None:
+        worktree.develop()
+    path = worktree.PATH if port.folder is None else porting.develop()
+    print(f"The series is on, and edits to {path} are live.")
 
 
 def _save(args: argparse.Namespace) -> None:
     print("\n".join(f"Saved {path}" for path in worktree.save()) or "Nothing to save.")
+
+
+def _port(args: argparse.Namespace) -> None:
+    changed = porting.port(check=args.check, edit=args.edit)
+    print("\n".join(f"Updated {p}" for p in changed) or "The ports are up to date.")
 
 
 def _rebase(args: argparse.Namespace) -> None:
@@ -57,7 +78,8 @@ def _branches(args: argparse.Namespace) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torch-patches",
-        description=f"Puts a series of patches for torch.compile on torch {series.BASE}.",
+        description=f"Puts a series of patches for torch.compile on torch {series.BASE}, "
+        "and on the releases of the year before it.",
         epilog="With TORCH_PATCHES=off in its environment, a process gets stock torch.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -104,6 +126,10 @@ def _parser() -> argparse.ArgumentParser:
 
     add(_develop, "make or refresh the work tree; `python setup.py develop` runs this")
     add(_save, "write the work tree's commits back to patches/, torch/ and test/")
+
+    argument = add(_port, "carry the series to each older release in backports/")
+    argument("--check", action="store_true", help="write nothing, and fail if stale")
+    argument("--edit", metavar="RELEASE", help="also make a work tree for its port")
 
     argument = add(_rebase, "move the work tree's commits onto another torch release")
     argument(

@@ -3,7 +3,7 @@
 import contextlib
 import fcntl
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,6 +25,21 @@ def replacing(path: Path) -> Generator[BinaryIO]:
 def replace_file(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+def write_all(root: Path, changes: Mapping[str, bytes | None]) -> None:
+    """Writes files, and deletes those that are None."""
+    # Nothing is replaced before all is written, in case the disk fills up.
+    with contextlib.ExitStack() as stack:
+        for path, content in reversed(list(changes.items())):
+            if content is not None:
+                (root / path).parent.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(replacing(root / path))
+                file.write(content)
+                file.flush()
+    for path, content in changes.items():
+        if content is None:
+            (root / path).unlink()
 
 
 @contextlib.contextmanager

@@ -72,7 +72,9 @@ class Git:
     def using(self, **env: str) -> "Git":
         return replace(self, env={**self.env, **env})
 
-    def raw(self, *args: str | Path, stdin: bytes = b"", status: int = 0) -> bytes:
+    def raw(
+        self, *args: str | Path, stdin: bytes = b"", status: int | range = 0
+    ) -> bytes:
         if shutil.which("git") is None:
             raise Refusal("git applies the patches, but is not on PATH: install git")
         if self.env.get("GIT_DIR") != os.devnull:
@@ -85,7 +87,7 @@ class Git:
             input=stdin,
             capture_output=True,
         )
-        if result.returncode != status:
+        if result.returncode not in ([status] if isinstance(status, int) else status):
             output = (result.stderr or result.stdout).decode(errors="replace")
             if advice := re.search(r"git config .* safe\.directory .*", output):
                 raise Refusal(

@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from . import ports
 from .errors import Refusal
 from .series import BASE
 
@@ -83,10 +84,24 @@ def base() -> Install:
     return found
 
 
+def supported() -> tuple[Install, ports.Port]:
+    """The installed torch and its port, if it is an unchanged release that has one."""
+    found = find()
+    port = require_supported(found.version, f"the torch in {found.site}")
+    found.verify()
+    return found, port
+
+
+def require_supported(version: str, what: str) -> ports.Port:
+    port = ports.require(version, what)
+    require_stock(version, what)
+    return port
+
+
 def require_base(version: str, what: str) -> None:
     if version.partition("+")[0] != BASE:
         raise Refusal(
-            f"{what} is {version}, but the series is for {BASE}: use torch=={BASE}"
+            f"{what} is {version}, but this needs the series' base: use torch=={BASE}"
         )
     require_stock(version, what)
 

@@ -18,8 +18,7 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import hook, install, series, tree
-from .apply import patched_sources
+from . import hook, install, ports, series, tree
 from .errors import Refusal
 from .files import locked, replace_file
 
@@ -74,18 +73,19 @@ _CURRENT = HOME / "current"
 
 
 def enable() -> list[series.Patch]:
-    stock, patches = install.base(), series.read()
-    patched = patched_sources(patches, stock.read)
+    """Returns the patches that are on."""
+    (stock, port), patches = install.supported(), series.read()
+    patched = port.sources(patches, stock.read)
     with _changing():
         folder = _new_folder()
         tree.build(folder, stock, patched)
-        _switch(folder, folder, stock, patches)
-    return patches
+        _switch(folder, folder, stock, port.digest(patches), contents(port, patches))
+    return port.kept(patches)
 
 
 def enable_work_tree(path: Path, stock: install.Install) -> None:
     with _changing():
-        _switch(_new_folder(), path, stock, None)
+        _switch(_new_folder(), path, stock, None, {"patches": []})
 
 
 def disable() -> None:
@@ -101,6 +101,12 @@ def manifest() -> dict[str, Any] | None:
         return None
     except ValueError:
         raise Refusal(f"{HOME} is damaged: run `torch-patches enable` again") from None
+
+
+def contents(port: ports.Port, patches: Sequence[series.Patch]) -> dict[str, Any]:
+    """What the manifest and `status` say of the patches."""
+    kept = [{"name": p.name, "subject": p.subject} for p in port.kept(patches)]
+    return {"patches": kept, **port.lacks()}
 
 
 def why_off() -> str | None:
@@ -131,7 +137,8 @@ def _switch(
     folder: Path,
     patched: Path,
     stock: install.Install,
-    patches: Sequence[series.Patch] | None,
+    digest: str | None,
+    listed: dict[str, Any],
 ) -> None:
     (record,) = (path for path in stock.hashes if path.endswith(".dist-info/RECORD"))
     state = {
@@ -142,8 +149,8 @@ def _switch(
         "version": stock.version,
         "version_py": (stock.site / "torch/version.py").read_text(encoding="utf-8"),
         # None for a work tree, whose patches are whichever commits it has.
-        "series": None if patches is None else series.digest(patches),
-        "patches": [{"name": p.name, "subject": p.subject} for p in patches or ()],
+        "series": digest,
+        **listed,
     }
     replace_file(folder / "manifest.json", json.dumps(state, indent=2).encode())
     # Under PYTHONDONTWRITEBYTECODE, every interpreter would compile the hook again.

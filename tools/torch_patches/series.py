@@ -161,9 +161,14 @@ def closure(patches: Sequence[Patch], chosen: Iterable[Patch]) -> list[Patch]:
     return found[::-1]
 
 
+def new_files(patches: Sequence[Patch]) -> dict[str, bytes]:
+    """The files that the patches add, as the last patch leaves them."""
+    return _new_files(patches, undo=False)
+
+
 def contents(patches: Sequence[Patch]) -> dict[str, bytes]:
     """Every file that stores these patches, by its path from the root."""
-    files = _new_files(patches, undo=False)
+    files = new_files(patches)
     files |= {f"patches/{p.name}.patch": p.text().encode() for p in patches}
     files[ORDER] = "".join(f"{patch.name}\n" for patch in patches).encode()
     return files
@@ -209,13 +214,13 @@ def _read_patch(name: str) -> Patch:
     if not subject:
         raise Refusal(f"{ROOT / path} has no Subject line: add one at its top")
     message, *edits = re.split(r"^---\n|^(?=diff --git )", rest, maxsplit=1, flags=re.M)
-    new_files = split_trailers(message)[1]["New-File"]
-    for new in new_files:
+    added = split_trailers(message)[1]["New-File"]
+    for new in added:
         _check_new_file(new, name)
     return Patch.parse(
         name,
         str(subject),
         message,
         "".join(edits) if "".join(edits).strip() else "",
-        {new: _require(new, path) for new in new_files},
+        {new: _require(new, path) for new in added},
     )

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import IO
 
 from . import install, series
-from .apply import patched_sources
 from .errors import Refusal
 from .files import replacing
 
@@ -46,15 +45,15 @@ def opened(path: Path) -> Generator[tuple[zipfile.ZipFile, str, str]]:
 def build(path: Path, folder: Path) -> Path:
     patches = series.read()
     with opened(path) as (source, info, version):
-        install.require_base(version, path.name)
+        port = install.require_supported(version, path.name)
         name = re.fullmatch(r"torch-[^-]+((?:-[^-]+){3,4}\.whl)", path.name)
         if name is None:
             raise Refusal(f"{path.name} lacks a wheel's tags: give it its name back")
-        local = f"{install.WHEEL_MARK}{series.digest(patches)}"
+        local = f"{install.WHEEL_MARK}{port.digest(patches)}"
         version += f"{'.' if '+' in version else '+'}{local}"
 
         names = set(source.namelist())
-        changes = patched_sources(
+        changes = port.sources(
             patches, lambda p: source.read(p) if p in names else None
         )
         changes[f"{info}/METADATA"] = re.sub(

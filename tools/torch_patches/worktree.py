@@ -13,7 +13,7 @@ from pathlib import Path
 
 from . import commits, install, overlay, series, tree
 from .errors import Refusal
-from .files import locked, replacing
+from .files import locked, write_all
 from .git import Git
 from .install import Install
 
@@ -73,7 +73,7 @@ def save() -> list[str]:
             text = (series.read_file(series.ORDER) or b"").decode()
             text = series.reorder(text, series.order(names.decode()))
             changes[series.ORDER] = text.encode()
-        _write(changes)
+        write_all(series.ROOT, changes)
         git("update-ref", SAVED, "HEAD")
     return sorted(changes)
 
@@ -100,6 +100,20 @@ def copy_sources(stock: Install, folder: Path) -> None:
         (folder / path).chmod(0o644)
 
 
+def init(folder: Path, stock: Install) -> Git:
+    """Makes a repository whose one commit holds the sources of a release."""
+    copy_sources(stock, folder)
+    Git(folder, {"GIT_DIR": ".git"}).neutral()("init", "--initial-branch=series")
+    git = Git.at(folder, folder / ".git").neutral()
+    git("config", "core.autocrlf", "false")
+    ignored = ["__pycache__/", ".pytest_cache/", ".hypothesis/", "*.so", "*.dylib"]
+    ignored += sorted({f"/{path}" for path in ("nvidia", *stock.built())})
+    git.internal("info").mkdir(exist_ok=True)
+    git.internal("info/exclude").write_text("".join(f"{p}\n" for p in ignored))
+    git("reset", commit_release(git, folder, stock.release))
+    return git
+
+
 def root(git: Git) -> str:
     return git("rev-list", "--max-parents=0", "HEAD")
 
@@ -109,17 +123,8 @@ def _create(stock: Install) -> None:
     partial = PATH.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
-        copy_sources(stock, partial)
-        Git(partial, {"GIT_DIR": ".git"}).neutral()("init", "--initial-branch=series")
-        git = Git.at(partial, partial / ".git").neutral()
-        git("config", "core.autocrlf", "false")
-        ignored = ["__pycache__/", ".pytest_cache/", ".hypothesis/", "*.so", "*.dylib"]
-        ignored += sorted({f"/{path}" for path in ("nvidia", *stock.built())})
-        git.internal("info").mkdir(exist_ok=True)
-        git.internal("info/exclude").write_text("".join(f"{p}\n" for p in ignored))
-        base = commit_release(git, partial, series.BASE)
-        git("reset", base)
-        git("reset", "--hard", commits.from_patches(git, base, patches))
+        git = init(partial, stock)
+        git("reset", "--hard", commits.from_patches(git, "HEAD", patches))
         git("update-ref", SAVED, "HEAD")
         tree.link(partial, stock, tree.bytecode(stock, stock.sources()))
         partial.rename(PATH)
@@ -181,17 +186,3 @@ def _checkout_as_commits(git: Git) -> str:
 
 def _contents(git: Git, tip: str) -> dict[str, bytes]:
     return series.contents(commits.to_patches(git, tip))
-
-
-def _write(changes: dict[str, bytes | None]) -> None:
-    # Nothing is replaced before all is written, in case the disk fills up.
-    with contextlib.ExitStack() as stack:
-        for path, content in reversed(changes.items()):
-            if content is not None:
-                (series.ROOT / path).parent.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context(replacing(series.ROOT / path))
-                file.write(content)
-                file.flush()
-    for path, content in changes.items():
-        if content is None:
-            (series.ROOT / path).unlink()
