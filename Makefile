@@ -3,17 +3,37 @@ BIN := .venv/bin
 
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-cuda setup lint format bench test-upstream test-bite rebase test-rebase requirements
+.PHONY: demo test test-cuda test-installed port setup lint format bench test-upstream test-bite rebase test-rebase requirements
 
 demo: setup
 	$(BIN)/python examples/demo.py $(ARGS)
 
+# A release, such as 2.14.1, for `make test` and `make rebase`.
+TORCH ?= torch
+export TORCH
+
+# These set up what they need themselves.
+CHECKS = PYTHONPATH="$$PWD/tools" $(PYTHON) -m checks
+
+ifeq ($(value TORCH),torch)
 test: setup
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+else
+test:
+	$(CHECKS).release "$$TORCH" $(ARGS)
+endif
 
 test-cuda: setup
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
 	$(MAKE) test
+
+# Needs no network. ARGS="--help" lists the options.
+test-installed:
+	$(CHECKS).installed $(ARGS)
+
+# ARGS="--check" writes nothing, and ARGS="--edit 2.14.1" makes a work tree.
+port: setup
+	$(BIN)/torch-patches port $(ARGS)
 
 setup: .venv/requirements.txt
 	@$(BIN)/python setup.py --quiet develop
@@ -56,12 +76,12 @@ test-upstream: setup
 test-bite: setup
 	$(BIN)/python -m checks.bite $(ARGS) $(PATCHES)
 
-# Moves the work tree onto the newest torch, or onto TORCH=torch==VERSION.
-TORCH ?= torch
+# Moves the work tree onto the newest torch, or onto TORCH.
 NO_DEPS = --no-deps
 rebase: setup
 	rm -rf build/rebase
-	$(BIN)/uv pip install --python $(BIN)/python $(NO_DEPS) --target build/rebase "$(TORCH)"
+	$(BIN)/uv pip install --python $(BIN)/python $(NO_DEPS) --target build/rebase \
+		"$$(printf %s "$$TORCH" | sed 's/^[0-9][0-9a-z.+]*$$/torch==&/')"
 	$(BIN)/torch-patches rebase build/rebase
 
 # Then runs the series' tests on that torch.

@@ -77,6 +77,13 @@ def same_gradients(model: nn.Module, eager: nn.Module) -> bool:
     )
 
 
+def _part(text: str) -> slice:
+    number, shares = map(int, text.split("/"))
+    if not 1 <= number <= shares:
+        raise argparse.ArgumentTypeError(f"{text} is not a part, such as 2/3")
+    return slice(number - 1, None, shares)
+
+
 def parse_args(
     parser: argparse.ArgumentParser,
     workloads: Collection[str],
@@ -100,7 +107,15 @@ def parse_args(
         default=compile_limit,
         help="seconds for each first step; 0 for no limit (default: %(default)s)",
     )
+    parser.add_argument(
+        "--part",
+        type=_part,
+        default="1/1",
+        metavar="K/N",
+        help="run the Kth of N shares of the workloads",
+    )
     args = parser.parse_args()
+    args.workloads = args.workloads[args.part]
     if args.device != "cpu" and not torch.get_device_module(args.device).is_available():
         parser.error(f"torch sees no {args.device} device")
     return args
