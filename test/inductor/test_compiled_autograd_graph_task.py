@@ -1,5 +1,6 @@
 # Owner(s): ["module: compiled autograd"]
 
+import tempfile
 import unittest
 
 from compiled_autograd_utils import CompiledAutogradTestCase, leaf, nonreentrant
@@ -43,7 +44,9 @@ class TestGraphTask(CompiledAutogradTestCase):
     def test_callback_of_a_cpp_function(self, device):
         if not hasattr(torch.ops.graph_task_test, "zero_at_the_end"):
             options = {"is_python_module": False, "no_implicit_headers": True}
-            load_inline("graph_task_test", SOURCE, **options)
+            # Not in the user's cache, where another torch may have left its lock file.
+            with tempfile.TemporaryDirectory() as build:
+                load_inline("graph_task_test", SOURCE, build_directory=build, **options)
 
         def job(context):
             x, w = leaf(device, 1, 2), leaf(device, 3, 4)

@@ -35,6 +35,13 @@ class CpuStreams:
 
 
 class TestStreams(FallbackTestCase):
+    def setUp(self):
+        super().setUp()
+        # Or a later test's new threads, which count from zero, would run eagerly.
+        log = mock.patch.dict(torch.autograd._stream_log._left_at)
+        log.start()
+        self.addCleanup(log.stop)
+
     def training(self, device, branch, backward):
         """Says for a branch of the forward, and for the backward, if it is on a side stream."""
         streams = CpuStreams() if device == "cpu" else torch.cuda

@@ -4,7 +4,6 @@ import itertools
 import os
 import random
 import sys
-import time
 import unittest
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -49,8 +48,6 @@ class TestThreads(TestCase):
         def work(seed):
             rng, compiled = random.Random(seed), 0
             for _ in range(steps // 8):
-                # Without pauses, two threads may be in a backward all the time.
-                time.sleep(rng.choice([0, 0, 0, 0.005]))
                 wanted = rng.random() < 0.5
                 hook = rng.choice([fail, lambda: None, lambda: step(device)])
                 with ca._enable(no_dynamo) if wanted else ca._disable():
