@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from sandbox import PATCHED, refusal, SITE, snapshot, write
 
@@ -82,12 +84,14 @@ def test_listed_test_that_passes_fails_the_run(machine):
 
 
 def test_parts_have_each_file_once(machine):
-    write(machine.checkout, {"test/clients/test_d.py": "def test_d(): pass"})
+    clients = {f"test/clients/test_{n}.py": "def test_it(): pass" for n in "de"}
+    write(machine.checkout, clients)
     options = "--device", "cpu", "--only", "tests", "--part"
-    first, second = (installed(machine, *options, f"{k}/2").stdout for k in (1, 2))
-    assert "test_d.py" in first and "test_c.py" not in first
-    assert "test_c.py" in second and "test_d.py" not in second
-    assert "_speed.py" not in first + second
+    results = [installed(machine, *options, f"{k}/2") for k in (1, 2)]
+    assert [result.returncode for result in results] == [0, 0]
+    ran = [re.findall(r"(\w+)\.py [.x]", result.stdout) for result in results]
+    assert ran == [["test_c", "test_d"], ["test_e"]]
+    assert not any("_speed.py" in result.stdout for result in results)
     assert "is not a part" in installed(machine, *options, "3/2").stderr
 
 

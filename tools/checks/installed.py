@@ -22,6 +22,7 @@ FOLDER = series.ROOT / "build/installed"
 PYTHON = FOLDER / "bin/python"
 
 _HERE = Path(__file__).parent
+_NO_TESTS = 5  # pytest's exit status for a share that has none
 _BENCHMARKS = ("training_speed.py", "step_speed.py")
 
 
@@ -38,7 +39,12 @@ def set_up() -> None:
 
 def commands(args: argparse.Namespace) -> list[list[str]]:
     options = ["--device", args.device, "--part", args.part]
-    tests = [["-m", "checks.port_tests", *options, *shlex.split(args.pytest)]]
+    # Apart, because unittest's assertWarns touches each module that is loaded, and some
+    # of transformers 5.17's raise then.
+    tests = [
+        ["-m", "checks.port_tests", *options, ignored, *shlex.split(args.pytest)]
+        for ignored in ("--ignore=test/clients", "--ignore-glob=test/[!c]*")
+    ]
     benchmarks = [
         [f"{series.ROOT}/benchmarks/{name}", *options, *shlex.split(args.benchmark)]
         for name in _BENCHMARKS
@@ -75,8 +81,8 @@ def main() -> int:
     if subprocess.run([PYTHON, "-c", sees]).returncode:
         raise Refusal(f"torch sees no {args.device} device: pass --device cpu")
     # A failed test does not cost the benchmarks their turn on the machine.
-    results = [subprocess.run([PYTHON, *command]) for command in commands(args)]
-    return int(any(result.returncode for result in results))
+    statuses = {subprocess.run([PYTHON, *c]).returncode for c in commands(args)}
+    return int(bool(statuses - {0, _NO_TESTS}))
 
 
 if __name__ == "__main__":
