@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
-from transformers import GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 import torch
@@ -47,6 +48,8 @@ def llama_with_graph_breaks(depth: int) -> LlamaForCausalLM:
 
 
 def distilgpt2() -> GPT2LMHeadModel:
+    if os.environ.get("HF_HUB_OFFLINE") == "1":  # its shapes, with random weights
+        return GPT2LMHeadModel(GPT2Config(n_layer=6))
     disable_progress_bar()
     return GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
 

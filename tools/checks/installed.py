@@ -6,6 +6,7 @@ benchmarks on it.
 """
 
 import argparse
+import os
 import re
 import shlex
 import subprocess
@@ -77,6 +78,7 @@ def main() -> int:
         parser.add_argument(f"--{name}", default="", metavar="ARGS", help=text)
     args = parser.parse_args()
     set_up()
+    os.environ["HF_HUB_OFFLINE"] = "1"
     sees = f"import sys, torch; sys.exit(not torch.{args.device}.is_available())"
     if subprocess.run([PYTHON, "-c", sees]).returncode:
         raise Refusal(f"torch sees no {args.device} device: pass --device cpu")
