@@ -127,8 +127,13 @@ class TestSizes(CompiledAutogradTestCase):
         mixed = [(2, 2, 3), (2, 3, 3), (3, 2, 3), (2, 3, 4), (4, 4, 4), (2, 3, 4)]
         self.assertEqual(graphs(mixed), graphs([(2, 3, 4)] * 6))
 
-    @parametrize("regional", [False, True])
-    def test_pin_subgraphs_of_a_rebuilt_graph_are_traced(self, device, regional):
+    def test_pin_subgraphs_of_a_rebuilt_graph_are_traced(self, device):
+        self.check_subgraphs(device, regional=False)
+
+    def test_subgraphs_of_a_rebuilt_segment_are_traced(self, device):
+        self.check_subgraphs(device, regional=True)
+
+    def check_subgraphs(self, device, regional):
         def job(context):
             @torch.compile(backend="aot_eager", dynamic=True)
             def block(x):
