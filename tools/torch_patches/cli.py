@@ -40,10 +40,11 @@ def _status(args: argparse.Namespace) -> None:
 
 
 def _develop(args: argparse.Namespace) -> None:
-    _, port = install.supported()
-    if port.folder is None:
+    if install.find().release == series.BASE:
         worktree.develop()
-    path = worktree.PATH if port.folder is None else porting.develop()
+        path = worktree.PATH
+    else:
+        path = porting.develop()
     print(f"The series is on, and edits to {path} are live.")
 
 

@@ -40,9 +40,9 @@ class Inputs:
         """The series' files on the release, and what is left for a person to do."""
         files = _joined(merge, self.records, stock)
         new = [c.path for c in _conflicts(merge) if c.name not in self.records]
-        obstacles = [f"has a new conflict in {', '.join(dict.fromkeys(new))}"] * bool(
-            new
-        )
+        obstacles = []
+        if new:
+            obstacles.append(f"has a new conflict in {', '.join(dict.fromkeys(new))}")
         if diff := _split(self.adapt)[1]:
             source = f"{self.port.folder}/adapt.patch"
             files = {
