@@ -191,6 +191,15 @@ def inputs(device, flag=True, count=2):
 
 
 class TestBranchChecks(TestCase):
+    @parametrize("backend", ["aot_eager", "inductor"])
+    def test_unused_result_in_a_graph_with_a_backward(self, device, backend):
+        compiled = torch.compile(unused_result, backend=backend, fullgraph=True)
+        x, flag, count = inputs(device)
+        compiled(torch.cond, x.requires_grad_(), flag, count).sum().backward()
+        self.assertEqual(x.grad, torch.ones_like(x))
+        with self.assertRaisesRegex(RuntimeError, "<= 2"):
+            compiled(torch.cond, x, flag, count + 5)
+
     def assertActsAs(self, function, program, device):
         errors = RuntimeError, AssertionError
         for flag in (True, False):

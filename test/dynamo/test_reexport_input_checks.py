@@ -1,6 +1,6 @@
 # Owner(s): ["oncall: export"]
 
-from reexport_utils import AUTO, module_of, Parity, refuses
+from reexport_utils import AUTO, module_of, Parity, refuses, reloaded
 
 import torch
 from torch._dynamo.exc import UserError
@@ -120,6 +120,25 @@ class TestInputChecks(TestCase):
         self.assertEqual(module(x[:5]), x[:5] + 1)
         with self.assertRaisesRegex(RuntimeError, "to be of the form"):
             module(x[:6])
+
+    @parametrize("exported, given", [(3.0, 3), (1, True)])
+    def test_number_of_another_type(self, device, exported, given):
+        model = module_of(lambda self, x, n: x * n)
+        x = torch.ones(2, device=device)
+        self.assertEqual(export(model, (x, exported)).module()(x, given), x * given)
+        module = export(model, (x.bool(), exported)).module()
+        with refuses(self, f"n is a {type(exported).__name__}"):
+            module(x.bool(), given)
+
+    def test_saved_guard_that_names_no_input(self, device):
+        x = torch.ones(2, device=device)
+        ep = export(module_of(lambda self, x: x * 2), (x,))
+        ep._guards_code = ["L['gone'].size()[0] > 1"]
+        module = reloaded(reloaded(ep)).module()
+        with refuses(self, r"L\['gone'\].* names no input"):
+            module(x)
+        module.validate_inputs = False
+        self.assertEqual(module(x), x * 2)
 
     def test_pin_symbolic_trace(self, device):
         x = torch.randn(4, device=device)

@@ -1,5 +1,7 @@
 # Owner(s): ["oncall: export"]
 
+import copy
+
 from reexport_utils import AUTO, module_of, Parity, refuses, reloaded
 
 import torch
@@ -26,6 +28,25 @@ class TestLoadedProgram(TestCase):
         self.assertEqual(module(x[:2]), x[:2] + 1)
         with refuses(self):
             module(x[:3])
+
+    @parametrize("removed", ["unused", "same_length"])
+    def test_guards_follow_their_inputs_through_a_pass(self, device, removed):
+        def forward(self, first, x):
+            torch._check(removed == "unused" or first.shape[0] == x.shape[0])
+            return x + 1 if x.shape[0] % 2 == 0 else x - 1
+
+        args = torch.randn(4, device=device), torch.randn(4, device=device)
+        ep = reloaded(export(module_of(forward), args, dynamic_shapes=(AUTO, AUTO)))
+        gm, signature = copy.deepcopy((ep.graph_module, ep.graph_signature))
+        first, x = gm.graph.find_nodes(op="placeholder")
+        first.replace_all_uses_with(x)
+        gm.graph.erase_node(first)
+        del signature.input_specs[0]
+        guards = ep._update(gm, signature)._guards_code
+        inputs = [{"L": {"flat_args": [torch.ones(n)]}} for n in (6, 3)]
+        self.assertEqual(
+            [all(eval(g, i) for g in guards) for i in inputs], [True, False]
+        )
 
     def test_derived_dim_decomposes(self, device):
         n, x = Dim("n", max=8), torch.randn(10, device=device)

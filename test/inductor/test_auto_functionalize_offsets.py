@@ -82,7 +82,9 @@ class TestViewOffsets(TestCase):
         def view(t):
             return t.as_strided((2,), (2,), 20)
 
-        self.check(device, view, "aot_eager", offsets=(8, 12))
+        for offset in (8, 12):
+            torch._dynamo.reset()
+            self.check(device, view, "aot_eager", offsets=(offset,))
 
     def test_pin_saved_graphs_count_from_the_start_of_the_storage(self, device):
         flat = torch.zeros(8, device=device)

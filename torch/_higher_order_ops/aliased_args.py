@@ -108,6 +108,9 @@ def storage_extent(t: Tensor) -> tuple[IntLikeType, IntLikeType]:
 
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
+    from .auto_functionalize import current_value  # which imports this module
+
+    a, b = current_value(a), current_value(b)
     (a_start, a_end), (b_start, b_end) = storage_extent(a), storage_extent(b)
     if holds(a.numel() * b.numel() == 0):
         return False
@@ -135,16 +138,16 @@ def _interleave(a: Tensor, b: Tensor, row: IntLikeType) -> bool:
 
 
 def _covers(base: Tensor, arg: Argument) -> bool:
-    from .auto_functionalize import is_alias  # which imports this module
+    from .auto_functionalize import current_value, is_alias  # which imports this module
 
     if base.dtype != arg.tensor.dtype:
         return False
-    if base is arg.base or (base.dim() == arg.base.dim() and is_alias(base, arg.base)):
+    if base is arg.base:
         return True
-    (start, end), (arg_start, arg_end) = (
-        storage_extent(base),
-        storage_extent(arg.tensor),
-    )
+    base, own_base, tensor = map(current_value, (base, arg.base, arg.tensor))
+    if base.dim() == own_base.dim() and is_alias(base, own_base):
+        return True
+    (start, end), (arg_start, arg_end) = storage_extent(base), storage_extent(tensor)
     return (
         is_non_overlapping_and_dense_or_false(base)
         and holds(start <= arg_start)

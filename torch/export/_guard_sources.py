@@ -8,6 +8,7 @@ signature of the module that runs it. Strict export has always written guards th
 and every release can load them.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TYPE_CHECKING
 
@@ -32,8 +33,9 @@ def flat_source(index: int) -> str:
     return f"{_PREFIX}{index}]"
 
 
-def inputs_of(guard: str) -> list[int]:
-    return [int(piece.partition("]")[0]) for piece in guard.split(_PREFIX)[1:]]
+def is_resolved(guard: str) -> bool:
+    """False for a saved guard with a path that upgrade_guards found in no input."""
+    return guard.count("L[") == guard.count(_PREFIX)
 
 
 def rename_inputs(guard: str, name_of: Callable[[int], str]) -> str:
@@ -95,6 +97,43 @@ def _symints(name: str, value: Any) -> Iterator[tuple[str, torch.SymInt]]:
                 yield from _symints(f"{name}.{attr}", getattr(value, attr))
 
 
+def inputs_of(guard: str) -> list[int]:
+    return [int(piece.partition("]")[0]) for piece in guard.split(_PREFIX)[1:]]
+
+
+def carry_guards(source: "ExportedProgram", target: "ExportedProgram") -> list[str]:
+    """The guards of `source`, for a program that a pass has made from it."""
+    old, new = user_inputs(source), user_inputs(target)
+    places = {node.name: i for i, node in enumerate(new)}
+    if len(old) == len(new) and places.keys() != {node.name for node in old}:
+        return source._guards_code  # The inputs were renamed.
+    # An input that is gone may have had the same size as one that stays.
+    kept, gone = {}, {}
+    for i, node in enumerate(old):
+        for name, symint in _symints(flat_source(i), node.meta.get("val")):
+            if node.name in places:
+                kept.setdefault(symint.node.expr, name)
+            else:
+                gone[name] = symint.node.expr
+    guards = []
+    for guard in source._guards_code:
+        for name, expr in gone.items():
+            guard = guard.replace(name, kept.get(expr, name))
+        names = [old[i].name for i in inputs_of(guard)]
+        if all(name in places for name in names):
+            guards.append(
+                rename_inputs(guard, lambda i: flat_source(places[old[i].name]))
+            )
+        elif any(name in places for name in names):
+            text = rename_inputs(guard, lambda i: old[i].name)
+            warnings.warn(
+                f"The program no longer has all the inputs of its guard {text}, so that "
+                "cannot be checked. The graph is right only for inputs that meet it.",
+                stacklevel=2,
+            )
+    return guards
+
+
 def input_names(ep: "ExportedProgram") -> list[str]:
     """Returns each user input's name for error messages, such as batch['mask']."""
     names = [name + path for name, path in _input_paths(ep, ep.example_inputs)]
@@ -124,7 +163,7 @@ def _input_paths(ep: "ExportedProgram", inputs: Any) -> list[tuple[str, str]]:
 
 def upgrade_guards(ep: "ExportedProgram", guards: Sequence[str]) -> list[str]:
     """Rewrites saved guards that use paths, such as L['d'][0], to use flat indices."""
-    if all(guard.count("L[") == guard.count(_PREFIX) for guard in guards):
+    if all(map(is_resolved, guards)):
         return list(guards)
 
     in_spec: Any = ep.call_spec.in_spec
@@ -140,7 +179,7 @@ def upgrade_guards(ep: "ExportedProgram", guards: Sequence[str]) -> list[str]:
     indices |= {flat_source(i)[1:]: i for i in range(len(paths))}
     lengths = sorted(set(map(len, indices)), reverse=True)
 
-    def upgrade(guard: str) -> str | None:
+    def upgrade(guard: str) -> str:
         result, done = "", 0
         while (start := guard.find("L[", done)) >= 0:
             # The path starts after the L, or after the name of **kwargs. Take the
@@ -152,9 +191,9 @@ def upgrade_guards(ep: "ExportedProgram", guards: Sequence[str]) -> list[str]:
             )
             begin, path = next((c for c in candidates if c[1] in indices), (0, None))
             if path is None:
-                return None  # The guard refers to no input, so it could never be run.
+                return guard  # It stays unresolved, and a check of it fails.
             result += guard[done:start] + flat_source(indices[path])
             done = begin + len(path)
         return result + guard[done:]
 
-    return [guard for guard in map(upgrade, guards) if guard is not None]
+    return list(map(upgrade, guards))

@@ -34,6 +34,7 @@ from ._guard_sources import (
     flat_source,
     input_names,
     inputs_of,
+    is_resolved,
     rename_inputs,
     user_inputs,
 )
@@ -121,7 +122,8 @@ def make_input_checks(ep: "ExportedProgram", exact: bool) -> InputChecks:
         value = node.meta["val"]
         if isinstance(value, (int, float, str)):
             constants[i] = value
-        for condition, text in _value_checks(i, names[i], value, exact):
+        typed = exact or _type_may_matter(ep, value)
+        for condition, text in _value_checks(i, names[i], value, exact, typed):
             is_new = exact or not condition.startswith(flat_source(i))
             checks.append(Check(condition, f"Guard failed: {text}{_OPT_OUT * is_new}"))
 
@@ -129,13 +131,17 @@ def make_input_checks(ep: "ExportedProgram", exact: bool) -> InputChecks:
     if exact:
         guards += _derived_dim_guards(nodes)
     for guard in dict.fromkeys(guards):
+        if not is_resolved(guard):
+            text = f"the saved guard {guard} names no input, so it cannot be checked"
+            checks.append(Check("False", f"Guard failed: {text}{_OPT_OUT}"))
+            continue
         text = _without_parentheses(rename_inputs(guard, names.__getitem__))
         checks.append(Check(guard, f"Guard failed: {text}{_OPT_OUT * exact}"))
     return InputChecks(checks, constants, len(nodes))
 
 
 def _value_checks(
-    index: int, name: str, value: object, exact: bool
+    index: int, name: str, value: object, exact: bool, typed: bool
 ) -> Iterator[tuple[str, str]]:
     """Yields the condition and message of each check that is not about a size."""
     source, constant = flat_source(index), f"constants[{index}]"
@@ -152,7 +158,7 @@ def _value_checks(
         yield f"is_not_float({source})", f"{name} is an int"
 
     if isinstance(value, (int, float, str)):
-        if exact:
+        if typed:
             yield (
                 f"has_type({source}, {constant})",
                 f"{name} is a {type(value).__name__}",
@@ -161,6 +167,34 @@ def _value_checks(
             yield f"{source} != {source}", f"math.isnan({name})"
         else:
             yield f"{source} == {constant}", f"{name} == {value!r}"
+
+
+def _type_may_matter(ep: "ExportedProgram", value: object) -> bool:
+    """
+    Whether an equal number of another type, as 3 is for 3.0, may give another dtype. It
+    may if an op gets such a number, and no tensor that is of a wider kind anyway.
+    """
+    if not isinstance(value, (int, float)):
+        return False
+    if not (value % 1 == 0 if isinstance(value, float) else value in (0, 1)):
+        return False
+
+    def is_wide(x: object) -> bool:
+        if isinstance(value, float):
+            return isinstance(x, torch.Tensor) and (
+                x.is_floating_point() or x.is_complex()
+            )
+        return isinstance(x, torch.Tensor) and x.dtype != torch.bool
+
+    return any(
+        type(value) in map(type, node.args)
+        and node.kwargs.get("dtype") is None
+        and not any(is_wide(n.meta.get("val")) for n in node.all_input_nodes)
+        for module in ep.graph_module.modules()
+        if isinstance(module, torch.fx.GraphModule)
+        for node in module.graph.nodes
+        if isinstance(node.target, torch._ops.OpOverload)
+    )
 
 
 def _derived_dim_guards(nodes: Sequence[Node]) -> Iterator[str]:

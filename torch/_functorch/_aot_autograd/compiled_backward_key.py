@@ -86,7 +86,7 @@ def compiled_backward_key(
     _check_builtin_ops(any(map(_starts_vmap, nodes_of(gm))))
     return (
         _describe_graph(gm, is_hidden=False),
-        _describe_memory(inputs, aot_config),
+        _describe_memory(inputs),
         _describe_decompositions(aot_config),
         _backend_settings(),
     )
@@ -210,7 +210,7 @@ def _symints(values: Sequence[Any]) -> list[torch.SymInt]:
     return [x for x in values if isinstance(x, torch.SymInt) and x.node.is_symbolic()]
 
 
-def _describe_memory(inputs: Sequence[Any], aot_config: AOTConfig) -> object:
+def _describe_memory(inputs: Sequence[Any]) -> object:
     """
     Describes which inputs share a storage, and their offsets. Tracing depends on both:
     gradients may be views of one buffer, and the backward of a view reads its offset.
@@ -227,10 +227,6 @@ def _describe_memory(inputs: Sequence[Any], aot_config: AOTConfig) -> object:
     for group in sharing.values():
         if len(group) == 1:
             continue
-        # If AOTAutograd has sources, it installs aliasing guards while tracing. A cache
-        # hit would skip them.
-        if aot_config.aot_autograd_arg_pos_to_source:
-            _bypass("guards on inputs that share a storage")
         for i in group:
             x = tensors[i]
             same = next(j for j in group if tensors[j] is x)
