@@ -11,16 +11,20 @@ offsets that they had during tracing. So the graph is right only for a call in w
 
 One function, overlapping_inputs, decides this for tracing and for the guard. The guard
 is installed by a CompilerWrapper, so a hit in AOTAutogradCache installs it too.
+
+A storage that borrows its memory, as from_numpy and from_dlpack give, can overlap another
+storage. Fake tensors do not show that, so no graph is right for it. The guard fails, and
+Dynamo runs the frame eagerly.
 """
 
 import collections
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._guards import GuardSource, StorageOverlap, TracingContext
 
 from .memory_overlap import find_overlapping, Footprint
@@ -108,6 +112,8 @@ class OverlapCheck:
     def __call__(self, tensors: Sequence[Tensor]) -> bool:
         # An optimizer passes thousands of tensors, so these loops are left to builtins.
         storages = list(map(Tensor.untyped_storage, tensors))
+        if _any_borrowed(storages) and self.overlaps_across_storages(tensors):
+            return False
         if self.shared:
             return self._is_shared_alike(tensors, storages)
         count = self.num_mutated
@@ -126,6 +132,16 @@ class OverlapCheck:
             self.last_disjoint = layout
         return True
 
+    def overlaps_across_storages(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether a mutated tensor has a byte in common with one on another storage."""
+        if not _any_borrowed(map(Tensor.untyped_storage, tensors)):
+            return False
+        for group in _on_overlapping_storages(tensors):
+            for i, j in itertools.combinations(sorted(group), 2):
+                if i < self.num_mutated and _overlap_apart(tensors[i], tensors[j]):
+                    return True
+        return False
+
     def _is_shared_alike(self, tensors: Sequence[Tensor], storages: list[Any]) -> bool:
         for placements, overlapping in self.shared:
             storage = storages[min(placements)]
@@ -138,6 +154,38 @@ class OverlapCheck:
         merged = [s.placements.keys() for s in self.shared]
         found = shared_storages(tensors, range(self.num_mutated))
         return all(s.placements.keys() in merged for s in found)
+
+
+def _any_borrowed(storages: Iterable[UntypedStorage]) -> bool:
+    # A storage that can be resized has allocated its memory itself.
+    return not all(map(UntypedStorage.resizable, storages))
+
+
+def _on_overlapping_storages(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+    """For each run of storages whose addresses overlap, the tensors that are on it."""
+    by_storage = collections.defaultdict(list)
+    for i, t in enumerate(tensors):
+        if t.data_ptr():  # A wrapper subclass has no memory of its own.
+            by_storage[t.untyped_storage()].append(i)
+    runs: list[list[UntypedStorage]] = []
+    end = 0
+    for storage in sorted(by_storage, key=UntypedStorage.data_ptr):
+        start = storage.data_ptr()
+        if start >= end:
+            runs.append([])
+        runs[-1].append(storage)
+        end = max(end, start + storage.nbytes())
+    return ([i for s in run for i in by_storage[s]] for run in runs if len(run) > 1)
+
+
+def _overlap_apart(a: Tensor, b: Tensor) -> bool:
+    if a.untyped_storage() is b.untyped_storage() or a.device != b.device:
+        return False
+    footprints = (
+        Footprint.of(t.size(), t.stride(), 0, t.element_size()).moved(t.data_ptr())
+        for t in (a, b)
+    )
+    return bool(find_overlapping(dict(enumerate(footprints))))
 
 
 def _fits(actual: Placement, traced: Placement) -> bool:
@@ -195,7 +243,10 @@ class InputOverlapGuardWrapper(CompilerWrapper):
         if self.check is not None and context is not None and sources:
             overlapping = [i for s in self.check.shared for i in s.overlapping or ()]
             guard = StorageOverlap(
-                [sources[i] for i in self.indices], overlapping, self.check
+                [sources[i] for i in self.indices],
+                overlapping,
+                self.check,
+                self.check.overlaps_across_storages,
             )
             context.guards_context.aotautograd_guards.append(guard)
         return compiled_fn

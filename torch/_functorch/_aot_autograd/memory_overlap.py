@@ -24,6 +24,9 @@ class Footprint(NamedTuple):
         steps.append((1, itemsize - 1))
         return Footprint(start, tuple(steps), start + 1 + sum(s * n for s, n in steps))
 
+    def moved(self, distance: int) -> "Footprint":
+        return Footprint(self.start + distance, self.steps, self.end + distance)
+
 
 def find_overlapping(footprints: Mapping[int, Footprint]) -> set[int]:
     """The keys of the footprints that overlap another. Linear for a flat buffer."""
