@@ -27,7 +27,7 @@ VIEWS = {
 
 
 class TestMutatedBuffers(TestCase):
-    def check(self, device, call):
+    def check(self, device, call, dynamic=False):
         def fn(x):
             y = x.cos()
             call(y)
@@ -35,7 +35,7 @@ class TestMutatedBuffers(TestCase):
 
         torch._dynamo.reset()
         x = torch.randn(3, 4, device=device)
-        self.assertEqual(torch.compile(fn, fullgraph=True)(x), fn(x))
+        self.assertEqual(torch.compile(fn, fullgraph=True, dynamic=dynamic)(x), fn(x))
 
     @parametrize("call", CALLS)
     def test_overlapping_views_of_an_intermediate(self, device, call):
@@ -45,6 +45,10 @@ class TestMutatedBuffers(TestCase):
     @torch._inductor.config.patch(enable_auto_functionalized_v2=False)
     def test_v1_on_part_of_an_intermediate(self, device, view):
         self.check(device, lambda y: scale_and_shift_(VIEWS[view](y), y + 1))
+
+    @torch._inductor.config.patch(enable_auto_functionalized_v2=False)
+    def test_v1_at_a_symbolic_offset(self, device):
+        self.check(device, lambda y: scale_and_shift_(y[-1], y[0]), dynamic=True)
 
 
 instantiate_device_type_tests(TestMutatedBuffers, globals(), only_for=("cpu", "cuda"))

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import get_mutable_args
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._ordered_set import OrderedSet
 
@@ -76,6 +77,7 @@ class MutatedBuffers:
                 bases[i] = bases[i].as_strided(bases[i].size(), bases[i].stride())
         return tuple(left)
 
+    @disable_proxy_modes_tracing()  # The trace has no proxies for the sizes of x.
     def _needs_copy(self, x: Any, traced: Tensor) -> bool:
         """Whether x may not lie in its storage as `traced`, its value in eager, does."""
         # copy_ cannot write to an expanded tensor.
