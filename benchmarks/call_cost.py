@@ -6,7 +6,9 @@ process's memory layout alone moves it by a percent or two, so several pairs are
 
 import argparse
 import contextlib
+import itertools
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -112,15 +114,53 @@ compiled("  that asks is_fullgraph_compiling()", lambda x: x + (3 if ask() else 
 compiled("  with a graph break", breaks)
 compiled("  with a graph break in a loop", breaks_in_a_loop)
 
+
+@workload("Compiled function that reads 100 inputs")
+def _() -> Iterator[Callable[[], object]]:
+    stack = torch.compile(lambda xs: torch.stack(xs), backend="aot_eager")
+    inputs = [torch.ones(4) for _ in range(100)]
+    yield lambda: stack(inputs)
+
+
+def moving_slices(title: str, source: Callable[[Tensor], Tensor]) -> None:
+    @workload(title)
+    def _() -> Iterator[Callable[[], object]]:
+        torch.compiler.reset()
+        write = torch.compile(lambda slot, x: slot.add_(x), backend="aot_eager")
+        buffer = torch.zeros(256, 4)
+        pairs = itertools.cycle([(slot, source(buffer)) for slot in buffer[1:]])
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            yield lambda: write(*next(pairs))
+
+
+moving_slices("Compiled write to a cache, at 255 offsets", lambda _: torch.ones(4))
+moving_slices("  from a slice of the same buffer", lambda buffer: buffer[0])
+
+
+def optimizer_step(title: str, width: int) -> None:
+    @workload(title)
+    def _() -> Iterator[Callable[[], object]]:
+        torch.compiler.reset()
+        weights = [torch.zeros(width, width, requires_grad=True) for _ in range(500)]
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+        # No optimizer does less for each tensor than plain SGD.
+        yield torch.compile(torch.optim.SGD(weights, foreach=True).step)
+
+
+optimizer_step("Compiled SGD step, 500 weights of 256 by 256", 256)
+optimizer_step("  of 128 by 128", 128)
+optimizer_step("  of 16 by 16", 16)
+
 ROUNDS = 60
 
 
-def serve() -> None:
+def serve(titles: list[str]) -> None:
     """Times a batch of calls for each line of input."""
     torch.set_num_threads(1)
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    for make in WORKLOADS.values():
-        with contextlib.contextmanager(make)() as call:  # type: ignore[arg-type]
+    for title in titles:
+        with contextlib.contextmanager(WORKLOADS[title])() as call:  # type: ignore[arg-type]
             timer = timeit.Timer(call, timer=time.process_time)
             timer.timeit(20)
             number = max(1, int(0.005 / (timer.timeit(20) / 20)))
@@ -129,13 +169,13 @@ def serve() -> None:
                 print(timer.timeit(number) / number, flush=True)
 
 
-def measure() -> list[tuple[float, float]]:
+def measure(titles: list[str]) -> list[tuple[float, float]]:
     """The stock time and the ratio of each workload, from one pair of processes."""
     with contextlib.ExitStack() as stack:
         workers = [
             stack.enter_context(
                 subprocess.Popen(
-                    [sys.executable, __file__, "--serve"],
+                    [sys.executable, __file__, "--serve", *titles],
                     env={**os.environ, "TORCH_PATCHES": state},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
@@ -145,7 +185,7 @@ def measure() -> list[tuple[float, float]]:
             for state in ("off", "on")
         ]
         times = []
-        for _ in WORKLOADS:
+        for _ in titles:
             turns = [list(map(sample, workers)) for _ in range(ROUNDS)]
             seconds = statistics.median(stock for stock, _ in turns)
             times.append((seconds, statistics.median(b / a for a, b in turns)))
@@ -161,13 +201,17 @@ def sample(worker: "subprocess.Popen[bytes]") -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=9)
-    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--only", default="", help="a regular expression for the rows")
+    parser.add_argument("--serve", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        return serve()
-    runs = [measure() for _ in range(args.pairs)]
+        return serve(args.serve)
+    titles = [title for title in WORKLOADS if re.search(args.only, title)]
+    if not titles:
+        parser.error(f"no row matches {args.only!r}")
+    runs = [measure(titles) for _ in range(args.pairs)]
     print(f"\n{'Per call':46}{'Stock, µs':>10}{'Patched over stock':>20}{'Range':>14}")
-    for title, pairs in zip(WORKLOADS, zip(*runs)):
+    for title, pairs in zip(titles, zip(*runs)):
         micros = statistics.median(stock for stock, _ in pairs) * 1e6
         ratios = [ratio for _, ratio in pairs]
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
