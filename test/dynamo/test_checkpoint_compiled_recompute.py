@@ -19,7 +19,6 @@ def gated(x, weight, scale):
     return ((x @ weight).sin().mean(0) * x).mul(scale).cos()
 
 
-BLOCKS = {"pooled": pooled, "gated": gated}
 # The length and the scale of each call
 CALLS = {
     "length": [(4, 2), (5, 2), (4, 2)],
@@ -86,13 +85,16 @@ class TestCheckpointCompiledRecompute(TestCase):
         self.assertEqual(run(compiled), run(block))
         self.assertEqual(counter.frame_count, 2)
 
-    @parametrize("block", BLOCKS)
+    @parametrize("change", ["length", "float"])
+    def test_later_call_recompiles(self, device, change):
+        self.check(gated, CALLS[change], device)
+
     @parametrize("change", CALLS)
-    def test_later_call_recompiles(self, device, block, change):
-        self.check(BLOCKS[block], CALLS[change], device)
+    def test_pin_later_graph_saves_the_same_tensors(self, device, change):
+        self.check(pooled, CALLS[change], device)
 
     def test_call_outside_a_checkpoint_recompiles(self, device):
-        self.check(pooled, CALLS["length"], device, checkpointed={0})
+        self.check(gated, CALLS["length"], device, checkpointed={0})
 
     @parametrize("name", SETTINGS)
     def test_backward_under_another_setting(self, device, name):

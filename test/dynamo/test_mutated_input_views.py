@@ -12,9 +12,7 @@ INPUTS = {"offset": lambda t: t[4:], "columns": lambda t: t[:, 1:4]}
 
 
 class TestMutatedInputViews(TestCase):
-    @parametrize("write", WRITES)
-    @parametrize("part", INPUTS)
-    def test_view_with_a_dynamic_size(self, device, write, part):
+    def check(self, device, write, part):
         def fn(t):
             WRITES[write](t)
             return t[1 : t.size(0) - 1]
@@ -27,6 +25,15 @@ class TestMutatedInputViews(TestCase):
 
         compiled = torch.compile(fn, backend="aot_eager", fullgraph=True, dynamic=True)
         self.assertEqual(run(compiled), run(fn))
+
+    def test_view_with_a_dynamic_size(self, device):
+        self.check(device, "whole", "columns")
+
+    @parametrize(
+        "write, part", [("whole", "offset"), ("row", "offset"), ("row", "columns")]
+    )
+    def test_pin_view_with_a_dynamic_size(self, device, write, part):
+        self.check(device, write, part)
 
 
 instantiate_device_type_tests(

@@ -75,7 +75,7 @@ class TestOverlappingInputs(TestCase):
             )
             self.assertEqual(counter.frame_count, graphs)
 
-    def test_sizes_that_grow_into_each_other(self, device):
+    def test_pin_sizes_that_grow_into_each_other(self, device):
         def run(fn):
             flat = torch.arange(12.0, device=device)
             return [fn(flat[2 : 2 + n], flat[6 : 6 + n]) for n in (3, 4, 5)], flat

@@ -16,7 +16,7 @@ class TestStorageBases(TestCase):
         compiled = torch.compile(write_then_read, fullgraph=True, **options)
         self.assertEqual(run(compiled), run(write_then_read))
 
-    def test_dynamic_views_of_an_inference_tensor(self, device):
+    def test_pin_dynamic_views_of_an_inference_tensor(self, device):
         @torch.inference_mode()
         def run(fn):
             flats = [torch.arange(4.0 * n, device=device) for n in (3, 4)]

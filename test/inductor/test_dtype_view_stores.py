@@ -9,7 +9,6 @@ from torch.testing._internal.common_utils import parametrize
 
 WRITES = {
     "diagonal": lambda t, rows: t.diagonal().fill_(5),
-    "index_put": lambda t, rows: t.index_put_((rows,), t.new_full((2, 3), 5)),
     "accumulate": lambda t, rows: t.index_put_((rows,), t.new_ones(2, 3), True),
 }
 

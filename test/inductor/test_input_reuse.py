@@ -44,23 +44,29 @@ PROGRAMS = {
     for fn in (
         copy_between_writes,
         copy_after_the_last_write,
-        copy_into_another_input,
         scatter_that_is_written_back,
     )
 }
 
 
 class TestInputReuse(TestCase):
-    @parametrize("name", PROGRAMS)
-    @parametrize("v2", [False, True])
-    def test_result_is_a_tensor_of_its_own(self, device, name, v2):
+    def check(self, device, program, v2):
         def run(fn):
             state, other = torch.ones(3, 3, device=device), torch.eye(3, device=device)
             return fn(state, other).add_(100), state, other
 
-        compiled = torch.compile(PROGRAMS[name], fullgraph=True)
+        compiled = torch.compile(program, fullgraph=True)
         with torch._inductor.config.patch(enable_auto_functionalized_v2=v2):
-            self.assertEqual(run(compiled), run(PROGRAMS[name]))
+            self.assertEqual(run(compiled), run(program))
+
+    @parametrize("name", PROGRAMS)
+    @parametrize("v2", [False, True])
+    def test_result_is_a_tensor_of_its_own(self, device, name, v2):
+        self.check(device, PROGRAMS[name], v2)
+
+    @parametrize("v2", [False, True])
+    def test_pin_copy_into_another_input(self, device, v2):
+        self.check(device, copy_into_another_input, v2)
 
     def test_saved_value_outlives_the_next_write(self, device):
         def fn(x, state):

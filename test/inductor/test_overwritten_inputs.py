@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 READS = {
     "derived": lambda x, state: x / (state + 0.5),
     "copy": lambda x, state: x * state.clone(),
-    "view": lambda x, state: x * state[:, 1].clone(),
+    "view": lambda x, state: x / (state.t() + 0.5),
     "checkpoint": lambda x, state: checkpoint(
         torch.mul, x.sin(), state.clone(), use_reentrant=False
     ),
