@@ -44,7 +44,7 @@ class TestFullgraphSkipped(TestCase):
         self.assertEqual(compiled(x), shift(x).sin())
         self.assertEqual(counter.op_count, 3)
 
-    def test_entry_with_no_tensor_in_sight_is_whole(self, device):
+    def test_pin_entry_with_no_tensor_in_sight_is_whole(self, device):
         def fn(holder):
             return shift(holder.value).sin()
 

@@ -30,7 +30,7 @@ class TestTracedLayouts(TestCase):
 
     @parametrize("part", INPUTS)
     @parametrize("write", WRITES)
-    def test_mutating_op_after_a_write(self, device, part, write):
+    def test_pin_mutating_op_after_a_write(self, device, part, write):
         def fn(t, rows):
             WRITES[write](t, rows)
             bump_(t[:, 1])
@@ -38,8 +38,7 @@ class TestTracedLayouts(TestCase):
 
         self.check(fn, part, device)
 
-    @parametrize("write", WRITES)
-    def test_as_strided_after_a_write(self, device, write):
+    def check_as_strided(self, device, write):
         def fn(t, rows):
             before = t.clone()
             WRITES[write](t, rows)
@@ -47,6 +46,13 @@ class TestTracedLayouts(TestCase):
             return before @ t
 
         self.check(fn, "offset", device)
+
+    def test_as_strided_after_index_put(self, device):
+        self.check_as_strided(device, "index_put")
+
+    @parametrize("write", ["diagonal", "block"])
+    def test_pin_as_strided_after_a_scatter(self, device, write):
+        self.check_as_strided(device, write)
 
 
 instantiate_device_type_tests(TestTracedLayouts, globals(), only_for=("cpu", "cuda"))
