@@ -32,8 +32,11 @@ class Model(torch.nn.Module):
 class TestSharedState(TestCase):
     @parametrize("alias", ALIASES)
     @parametrize("written", ["whole", "part"])
-    @parametrize("strict", [False, True])
-    def test_decompose(self, device, alias, written, strict):
+    def test_decompose(self, device, alias, written):
+        for strict in (False, True):
+            self.check(device, alias, written, strict)
+
+    def check(self, device, alias, written, strict):
         x = torch.ones(2, device=device)
         model, reference = (Model(ALIASES[alias], written, device) for _ in range(2))
         program = export(model, (x,), strict=strict).run_decompositions()

@@ -20,7 +20,8 @@ class TestSymStorageOffset(TestCase):
 
         compiled = torch.compile(fn, fullgraph=True, dynamic=True)
         for n in (4, 5):
-            actual, expected = (torch.ones(3, n, n, device=device) for _ in range(2))
+            actual = torch.arange(3.0 * n * n, device=device).view(3, n, n)
+            expected = actual.clone()
             self.assertEqual(compiled(actual[2]), fn(expected[2]))
             self.assertEqual(actual, expected)
 
