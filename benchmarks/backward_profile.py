@@ -14,9 +14,10 @@ from training_speed import start_process, Trial
 from training_workloads import WORKLOADS
 
 import torch
-from torch._dynamo.backward import dispatch, untraced
-from torch._dynamo.backward.compilers import CompiledVersions
-from torch._dynamo.backward.executor import Executor
+from torch._dynamo.backward.engine import switch
+from torch._dynamo.backward.runtime import untraced
+from torch._dynamo.backward.runtime.compilers import CompiledGraph
+from torch._dynamo.backward.runtime.executor import Executor
 from torch._dynamo.compiled_autograd import AutogradCompilerInstance
 from torch._dynamo.output_graph import OutputGraph
 from torch._inductor.output_code import CompiledFxGraph
@@ -30,7 +31,7 @@ PARTS = {
     "dynamo": "Dynamo: its entry, guards in C++, stores",
     "aot": "AOTAutograd's wrappers",
     "kernels": "Inductor's code: kernels, ops, allocations",
-    "steps": "The executor, and its stores of gradients",
+    "steps": "The executor",
     "checkpoints": "The checkpoints' own code, in eager",
 }
 
@@ -60,7 +61,7 @@ def add_timers() -> None:
         graph.current_callable = timed("kernels", graph.current_callable)
 
     for part, owner, name in [
-        ("engine", dispatch, "run_in_cpp"),
+        ("engine", switch, "run_in_cpp"),
         ("steps", Executor, "__call__"),
         ("checkpoints", untraced, "call"),
     ]:
@@ -70,7 +71,7 @@ def add_timers() -> None:
         "end_capture",
         lambda _, pair: (timed("wrapper", pair[0]), pair[1]),
     )
-    after(CompiledVersions, "_compile", lambda _, fn: timed("dynamo", fn))
+    after(CompiledGraph, "_compile", lambda _, fn: timed("dynamo", fn))
     after(OutputGraph, "call_user_compiler", lambda _, fn: timed("aot", fn))
     after(CompiledFxGraph, "post_compile", time_kernels)
 

@@ -38,6 +38,14 @@ class TestStorageBases(TestCase):
 
         self.check(run, backend="aot_eager")
 
+    def test_base_that_starts_inside_its_storage(self, device):
+        def run(fn):
+            flat = torch.arange(12.0, device=device)
+            base = flat[2:6].detach()
+            return fn(base, base[1:]), flat
+
+        self.check(run, backend="aot_eager")
+
 
 instantiate_device_type_tests(TestStorageBases, globals(), only_for=("cpu", "cuda"))
 

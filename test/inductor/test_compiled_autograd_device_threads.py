@@ -40,7 +40,12 @@ def in_backward(work, **options):
 def is_compiled():
     x, nodes = torch.ones(1, requires_grad=True), []
     y = x.sin()
-    y.register_hook(lambda grad: nodes.append(torch._C._current_autograd_node()))
+
+    @torch.compiler.disable
+    def probe(grad):
+        nodes.append(torch._C._current_autograd_node())
+
+    y.register_hook(probe)
     y.backward()
     torch.testing.assert_close(x.grad, x.detach().cos())
     return nodes != [y.grad_fn]

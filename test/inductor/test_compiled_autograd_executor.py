@@ -6,7 +6,7 @@ import weakref
 from compiled_autograd_utils import CompiledAutogradTestCase, leaf, nonreentrant
 
 import torch
-from torch._dynamo.backward import executor
+from torch._dynamo.backward.runtime import executor
 from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 

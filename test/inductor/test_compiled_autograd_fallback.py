@@ -93,7 +93,13 @@ class TestFallback(FallbackTestCase):
         self.assertEqual(counters["compiled_autograd"]["fallbacks"], 0)
 
     def test_formula_is_named(self, device):
-        self.assertFallsBack(training(device, packed), "PackPaddedSequence", times=2)
+        def job(context):
+            x = torch.randn(3, 2, device=device, requires_grad=True)
+            with context:
+                packed(x.sin()).sum().backward()
+            return x.grad
+
+        self.assertFallsBack(job, "in PackPaddedSequence")
 
     def test_other_segments_are_compiled(self, device):
         job = training(
@@ -285,7 +291,7 @@ class TestFallback(FallbackTestCase):
         y = nonreentrant(torch.tanh, sparse(x))
         y.register_hook(noisy)
         stream, logged = logs_to_string(
-            "torch._dynamo.backward.fallback", "graph_breaks"
+            "torch._dynamo.backward.engine.fallback", "graph_breaks"
         )
         with logged(), torch.compiler.compiled_autograd(torch.compile(backend="eager")):
             y.sum().backward()

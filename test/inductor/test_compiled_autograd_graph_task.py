@@ -3,11 +3,13 @@
 import tempfile
 import unittest
 
-from compiled_autograd_utils import CompiledAutogradTestCase, leaf, nonreentrant
+from compiled_autograd_fallback_utils import FallbackTestCase
+from compiled_autograd_utils import leaf, nonreentrant
 
 import torch
 from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_utils import parametrize
 from torch.utils.cpp_extension import is_ninja_available, load_inline
 
 
@@ -39,9 +41,10 @@ TORCH_LIBRARY(graph_task_test, m) {
 """
 
 
-class TestGraphTask(CompiledAutogradTestCase):
+class TestGraphTask(FallbackTestCase):
     @unittest.skipUnless(is_ninja_available(), "needs ninja")
-    def test_callback_of_a_cpp_function(self, device):
+    @parametrize("has_hook", [False, True])
+    def test_callback_of_a_cpp_function(self, device, has_hook):
         if not hasattr(torch.ops.graph_task_test, "zero_at_the_end"):
             options = {"is_python_module": False, "no_implicit_headers": True}
             # Not in the user's cache, where another torch may have left its lock file.
@@ -51,11 +54,16 @@ class TestGraphTask(CompiledAutogradTestCase):
         def job(context):
             x, w = leaf(device, 1, 2), leaf(device, 3, 4)
             y = nonreentrant(torch.mul, x, w)
+            if has_hook:
+                y.register_hook(lambda grad: grad * 2)
             with context:
                 torch.ops.graph_task_test.zero_at_the_end(y, w).sum().backward()
             return x.grad, w.grad
 
-        self.assertSameAsEager(job)
+        if has_hook:
+            self.assertFallsBack(job, "ZeroAtTheEnd.*final callbacks")
+        else:
+            self.assertSameAsEager(job)
 
     def test_pin_hooks_see_the_real_task(self, device):
         def job(context):

@@ -91,7 +91,9 @@ class TestHistory(FallbackTestCase):
             training(device, clamp, range(LIMIT + 1))(uncompiled(fallback=False))
 
     def test_reasons_are_logged(self, device):
-        stream, logged = logs_to_string("torch._dynamo.backward.history", "recompiles")
+        stream, logged = logs_to_string(
+            "torch._dynamo.backward.engine.history", "recompiles"
+        )
         with logged():
             training(device, clamp, [0, 0, 0, 25])(uncompiled())
             training(device, chain, [1])(uncompiled())

@@ -3,6 +3,7 @@
 from compiled_autograd_utils import CompiledAutogradTestCase, leaf
 
 import torch
+from torch._dynamo.utils import counters
 from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 
@@ -44,6 +45,20 @@ class TestEagerOrder(CompiledAutogradTestCase):
 
         self.assertSameAsEager(job, fullgraph=True)
 
+    def test_hooks_of_leaves_after_a_compiled_forward(self, device):
+        def job(context):
+            weights, calls = [leaf(device, i, 2) for i in range(3)], []
+            for i, weight in enumerate(weights):
+                weight.register_hook(lambda grad, i=i: calls.append(i))
+            forward = torch.compile(
+                lambda a, b, c: (a.sin() * b).cos() * c, backend="aot_eager"
+            )
+            with context:
+                forward(*weights).sum().backward()
+            return calls, [weight.grad for weight in weights]
+
+        self.assertSameAsEager(job, fullgraph=True)
+
     def test_pin_hook_updates_a_weight_that_a_compiled_forward_saved(self, device):
         def sgd(weight):
             weight.detach().sub_(weight.grad)
@@ -56,7 +71,10 @@ class TestEagerOrder(CompiledAutogradTestCase):
                 forward(weight, x).sum().backward()
             return weight, x.grad
 
-        self.assertSameAsEager(job, fullgraph=True)
+        compiler = torch.compile(backend="aot_eager", fullgraph=True)
+        hoisting = torch._dynamo.compiled_autograd._enable(compiler)
+        self.assertEqual(job(hoisting), job(torch.enable_grad()))
+        self.assertEqual(counters["compiled_autograd"]["captures"], 1)
 
 
 instantiate_device_type_tests(TestEagerOrder, globals(), only_for=("cpu", "cuda"))

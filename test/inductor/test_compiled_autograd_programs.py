@@ -6,7 +6,7 @@ import copy
 import functools
 import os
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from compiled_autograd_utils import (
     CompiledAutogradTestCase,
@@ -17,6 +17,7 @@ from compiled_autograd_utils import (
 )
 
 import torch
+from torch._dynamo import config
 from torch._dynamo.utils import counters
 from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
@@ -57,6 +58,7 @@ OPS = [
     lambda x, w: x + NoGradient.apply(x @ w),
     lambda x, w: Scale.apply(x, w[2]).cos(),
 ]
+COMPILED = {op: torch.compile(op, backend="aot_eager", dynamic=False) for op in OPS[:3]}
 # Only the first two restore the generator, so the others get no dropout.
 WRAPPERS = [nonreentrant, reentrant, offloaded, HandWrittenCheckpoint.apply]
 
@@ -64,8 +66,8 @@ WRAPPERS = [nonreentrant, reentrant, offloaded, HandWrittenCheckpoint.apply]
 class Program:
     """A random model with tied weights and hooks, and a few steps of training it."""
 
-    def __init__(self, seed, device):
-        self.seed, self.device = seed, device
+    def __init__(self, seed, device, compiles_forward=False):
+        self.seed, self.device, self.compiles_forward = seed, device, compiles_forward
         self.regional = (None, True, False)[seed % 3]
 
     def __call__(self, context):
@@ -74,6 +76,11 @@ class Program:
         self.seen = defaultdict(list)
         self.retained, self.has_nested_backward = [], False
         self.weights = [self.tensor(WIDTH) for _ in range(3)]
+        # The gradients that start in this buffer, and the rows that hooks update.
+        self.flat = self.tensor(5 * WIDTH).detach().zero_().view(5, WIDTH, WIDTH)
+        for weight, grad in zip(self.weights[: rng.randint(0, 3)], self.flat):
+            weight.grad = grad
+        self.draws, self.calls = random.Random(self.seed), Counter()
         for weight in rng.sample(self.weights, rng.randint(0, 2)):
             note = self.recorder()
             weight.register_post_accumulate_grad_hook(lambda w, note=note: note(w.grad))
@@ -98,7 +105,8 @@ class Program:
             self.retained.clear()
             for weight in rng.sample(self.weights, rng.randint(0, 3)):
                 weight.grad = None
-        return results, dict(self.seen), torch.rand(2, device=self.device)
+        state = dict(self.seen), dict(self.calls), self.flat, self.draws.random()
+        return results, state, torch.rand(2, device=self.device)
 
     def tensor(self, rows):
         options = {"device": self.device, "dtype": torch.float64}
@@ -107,6 +115,31 @@ class Program:
     def recorder(self):
         seen = self.seen[len(self.seen)]
         return lambda grad: seen.append(None if grad is None else grad.clone())
+
+    def hook(self):
+        """A hook for an activation. They run in a chain, so their order is fixed."""
+        key, row = len(self.seen), self.flat[3:].view(-1, WIDTH)[self.rng.randrange(6)]
+
+        def counts(grad):
+            self.calls[key] += 1
+            return grad / self.calls[key]
+
+        def updates_a_row(grad):
+            row.mul_(0.5).add_(grad.mean(0))
+            return grad + self.flat[3:].sum((0, 1))
+
+        hooks = [
+            self.recorder(),
+            lambda grad: grad * 0.5,
+            counts,
+            updates_a_row,
+            lambda grad: grad + torch.randn_like(grad),
+            lambda grad: grad[:, self.draws.sample(range(WIDTH), WIDTH)],
+        ]
+        if not self.compiles_forward:  # which changes when a gradient is ready
+            hooks.append(lambda grad: grad + self.flat[:3].sum().tanh())
+        hook = self.rng.choice(hooks)
+        return lambda grad: None if grad is None else hook(grad)
 
     def sequence(self, depth, may_draw):
         layers = [self.layer(depth, may_draw) for _ in range(self.rng.randint(1, 3))]
@@ -122,18 +155,18 @@ class Program:
             inner = self.sequence(depth + 1, may_draw and wrap in WRAPPERS[:2])
             return lambda x: wrap(inner, x)
         op, weight = rng.choice(OPS), rng.choice(self.weights)
+        if self.compiles_forward and op in COMPILED and rng.random() < 0.5:
+            op = COMPILED[op]
         drops = may_draw and rng.random() < 0.2
-        watch = rng.choice(["", "", "record", "scale", "retain"])
-        note = self.recorder()
+        watch = rng.choice(["", "", "hook", "hook", "retain"])
+        hook = self.hook()
 
         def layer(x):
             y = torch.dropout(op(x, weight), 0.3, drops)
             if not y.requires_grad:
                 return y
-            if watch == "record":
-                y.register_hook(note)
-            elif watch == "scale":
-                y.register_hook(lambda grad: None if grad is None else grad * 0.5)
+            if watch == "hook":
+                y.register_hook(hook)
             elif watch == "retain" and depth == 0:
                 y.retain_grad()
                 self.retained.append(y)
@@ -142,16 +175,24 @@ class Program:
         return layer
 
 
+WAYS = ["no_compiler", "own_compiler", "default_compiler", "compiled_forward"]
+
+
 class TestPrograms(CompiledAutogradTestCase):
-    @parametrize("compiled", [False, True])
-    def test_equals_eager(self, device, compiled):
+    @parametrize("way", WAYS)
+    @config.patch(compiled_autograd_kwargs_override={"backend": BACKEND})
+    def test_equals_eager(self, device, way):
         """Most faults are in the capture and the cut, which need no compiler to show."""
-        first = SEED + PROGRAMS * compiled
-        for seed in range(first, first + (PROGRAMS // 10 if compiled else PROGRAMS)):
+        first = SEED + PROGRAMS * WAYS.index(way)
+        count = PROGRAMS if way == "no_compiler" else PROGRAMS // 10
+        for seed in range(first, first + count):
             torch._dynamo.reset()
             counters.clear()
-            program = Program(seed, device)
-            compiler = torch.compile(backend=BACKEND) if compiled else lambda gm: gm
+            program = Program(seed, device, way == "compiled_forward")
+            compiler = {
+                "no_compiler": lambda gm: gm,
+                "own_compiler": torch.compile(backend=BACKEND),
+            }.get(way)
             results = []
             for enabled in (False, True):
                 torch.manual_seed(seed)

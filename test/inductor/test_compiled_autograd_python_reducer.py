@@ -77,7 +77,7 @@ class TestPythonReducer(TwoRanksTestCase):
 
     @on_two_ranks
     def test_untraced_hook_is_waited_for(self):
-        def hook(futures, bucket):
+        def hook(futures, bucket: tuple[torch.Tensor, torch.Tensor]):
             grad, _ = bucket
             futures.append(torch.futures.Future())
             futures[-1].set_exception(ValueError("from the future"))
@@ -88,15 +88,20 @@ class TestPythonReducer(TwoRanksTestCase):
                 self.with_hook(list, hook)(contextlib.nullcontext())
 
     @on_two_ranks
-    def test_pin_hooks_that_take_a_tuple(self):
-        def own(_, bucket):
-            bucket[0].zero_()
+    def test_annotation_tells_the_kind_of_a_hook(self):
+        def takes_a_tuple(_, bucket: tuple):
+            pass
 
-        for hook in (own, default_hooks.fp16_compress_hook):
+        def takes_a_bucket(_, bucket):
+            return max(bucket, 8)
+
+        for hook in (takes_a_tuple, takes_a_bucket, default_hooks.fp16_compress_hook):
             with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
                 model = DDP(nn.Linear(4, 4))
             model.register_comm_hook(None, hook)
-            self.assertTrue(model._use_python_reducer)
+            self.assertEqual(model._use_python_reducer, hook is not takes_a_bucket)
+        with self.assertRaisesRegex(ValueError, "should be dist.GradBucket"):
+            DDP(nn.Linear(4, 4)).register_comm_hook(None, takes_a_tuple)
 
 
 if __name__ == "__main__":

@@ -103,25 +103,6 @@ class TestReentrantBlocks(CompiledAutogradTestCase):
 
         self.assertEqual(self.ops_of(job)["aten.tanh_backward.default"], 1)
 
-    def test_block_that_cannot_be_captured_runs_eagerly(self, device):
-        class Boxed(torch.autograd.Function):
-            boxed_grads_call = True
-
-            @staticmethod
-            def forward(ctx, x):
-                return x * 2
-
-            @staticmethod
-            def backward(ctx, grads):
-                return grads[0] * 2
-
-        x = leaf(device, 1, 2)
-        with torch.compiler.compiled_autograd(torch.compile(backend="aot_eager")):
-            with self.assertWarnsRegex(UserWarning, "(?s)eagerly.*boxed_grads_call"):
-                reentrant(Boxed.apply, x).sum().backward()
-        self.assertEqual(x.grad, torch.full_like(x, 2))
-        self.assertEqual(counters["compiled_autograd"]["fallbacks"], 1)
-
 
 instantiate_device_type_tests(TestReentrantBlocks, globals(), only_for=("cpu", "cuda"))
 

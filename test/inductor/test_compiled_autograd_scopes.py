@@ -1,5 +1,8 @@
 # Owner(s): ["module: compiled autograd"]
 
+import subprocess
+import sys
+
 from compiled_autograd_thread_utils import no_dynamo, on_thread, paused, step
 
 import torch
@@ -73,6 +76,19 @@ class TestScopes(TestCase):
             with torch.compiler.set_stance("force_eager"):
                 self.assertFalse(step(device))
             self.assertTrue(step(device))
+
+    def test_backward_before_the_first_scope_goes_straight_to_cpp(self, device):
+        script = """
+import torch, torch._dynamo
+def is_cpp():
+    engine = type(torch.autograd.Variable._execution_engine)
+    return engine.run_backward is torch._C._ImperativeEngine.run_backward
+print(is_cpp())
+with torch._dynamo.compiled_autograd._disable():
+    print(is_cpp())
+"""
+        output = subprocess.check_output([sys.executable, "-c", script], text=True)
+        self.assertEqual(output.split(), ["True", "False"])
 
     def test_pin_enable_covers_the_process_until_reset(self, device):
         with ca._enable(no_dynamo):

@@ -1,22 +1,22 @@
 # Owner(s): ["module: compiled autograd"]
 
+import re
 
+from compiled_autograd_segment_utils import SegmentsTestCase, training
 from compiled_autograd_utils import (
-    CompiledAutogradTestCase,
     HandWrittenCheckpoint,
     leaf,
     nonreentrant,
-    OpRecorder,
     reentrant,
 )
 
 import torch
-from torch import nn
 from torch._dynamo import config
 from torch._dynamo.utils import counters
 from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import parametrize
+from torch.testing._internal.logging_utils import logs_to_string
 
 
 @torch.library.custom_op("test_ca_segments::cube", mutates_args=())
@@ -41,58 +41,74 @@ cube.register_autograd(
 )
 
 
-def plain(fn, *args):
-    return fn(*args)
-
-
-def training(device, depth, wrap=plain, lengths=(5,), accumulate=False, width=4):
-    def job(context):
-        blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(width, 8), nn.Tanh(), nn.Linear(8, width))
-            for _ in range(depth)
-        ).to(device)
-        results = []
-        for length in lengths:
-            x = torch.randn(length, width, device=device, requires_grad=True)
-            for block in blocks:
-                x = wrap(block, x).sin()
-            with context:
-                x.square().sum().backward()
-            results += [p.grad.clone() for p in blocks.parameters()]
-            if not accumulate:
-                blocks.zero_grad()
-        return results
-
-    return job
-
-
-class TestSegments(CompiledAutogradTestCase):
-    def record(self, job, default_compiler=False, **options):
-        torch._dynamo.reset()
-        recorder = OpRecorder()
-        with config.patch(
-            compiled_autograd_kwargs_override={"backend": recorder.backend}
-        ):
-            backend = None if default_compiler else recorder.backend
-            self.assertSameAsEager(job, backend, **options)
-        self.assertEqual(counters["graph_break"], {})
-        return recorder
-
-    @parametrize("checkpointed", [False, True])
-    def test_graphs_do_not_grow_with_depth(self, device, checkpointed):
-        wrap, regional = (nonreentrant, None) if checkpointed else (plain, True)
+class TestSegments(SegmentsTestCase):
+    def test_graphs_do_not_grow_with_depth(self, device):
         shallow, deep = (
-            self.record(training(device, depth, wrap), regional=regional)
-            for depth in (4, 9)
+            self.record(training(device, depth, nonreentrant)) for depth in (4, 9)
         )
         self.assertEqual((deep.graphs, deep.ops), (shallow.graphs, shallow.ops))
         self.assertEqual(deep.runs, shallow.runs + 5)
 
-    def test_accumulation_compiles_nothing(self, device):
+    def test_accumulation_compiles_once_more(self, device):
         once = self.record(training(device, 4, nonreentrant))
-        thrice = self.record(training(device, 4, nonreentrant, (5, 5, 5), True))
-        self.assertEqual((thrice.graphs, thrice.runs), (once.graphs, 3 * once.runs))
+        often = self.record(training(device, 4, nonreentrant, (5, 5, 5, 5), True))
+        self.assertLessEqual(often.graphs, 2 * once.graphs)
+        self.assertEqual(often.runs, 4 * once.runs)
         self.assertGreaterEqual(once.runs, 4)
+
+    def test_hook_after_an_accumulation_is_traced(self, device):
+        def sgd(weight):
+            weight.sub_(weight.grad.sign())
+            weight.grad = None
+
+        def job(context):
+            weights, y = [leaf(device, i, 2) for i in range(4)], leaf(device, 1, 2)
+            for weight in weights:
+                weight.register_post_accumulate_grad_hook(sgd)
+                y = nonreentrant(lambda t, weight=weight: (t + weight).sin(), y)
+            with context:
+                y.sum().backward()
+            return weights, [weight.grad for weight in weights]
+
+        self.assertGreater(self.record(job, fullgraph=True).ops["aten.sign.default"], 0)
+
+    def test_fullgraph_raises_after_another_compiler_made_a_step(self, device):
+        def backward():
+            y = leaf(device, 1, 2).sin()
+            y.register_hook(torch.compiler.disable(lambda grad: None))
+            with torch.compiler.compiled_autograd():
+                y.sum().backward()
+
+        with config.patch(compiled_autograd_kwargs_override={"backend": "eager"}):
+            backward()
+        self.assertEqual(counters["stats"]["unique_graphs"], 2)
+        with config.patch(compiled_autograd_kwargs_override={"fullgraph": True}):
+            self.assertRaises(torch._dynamo.exc.Unsupported, backward)
+
+    def test_program_is_logged(self, device):
+        def noisy(grad):
+            torch._dynamo.graph_break()
+
+        x = leaf(device, 1, 2)
+        y = x.exp()
+        y.register_hook(noisy)
+        loss = nonreentrant(torch.sin, y).sum()
+        context = torch.compiler.compiled_autograd(torch.compile(backend="eager"))
+        name = "torch._dynamo.backward.runtime.programs"
+        stream, logged = logs_to_string(name, "compiled_autograd")
+        with logged(), context:
+            loss.backward()
+        text = stream.getvalue().rpartition("runs:\n")[2]
+        self.assertExpectedInline(
+            re.sub(r" \(.*\): (.*?break)\..*", r": \1", text),
+            """\
+segment       SumBackward0
+recomputation 1 saved tensors
+segment       SinBackward0
+step          the hook noisy: it has a graph break
+segment       ExpBackward0, call_accumulate_grad
+""",
+        )
 
     def test_lengths_compile_once_more(self, device):
         static = self.record(training(device, 4, nonreentrant))
@@ -100,33 +116,6 @@ class TestSegments(CompiledAutogradTestCase):
         self.assertLessEqual(varying.graphs, 2 * static.graphs)
         self.assertEqual(varying.runs, 5 * static.runs)
         self.assertGreaterEqual(static.runs, 4)
-
-    def test_default_cuts_only_where_it_pays(self, device):
-        def runs(depth, **options):
-            return self.record(training(device, depth), **options).runs
-
-        self.assertEqual(runs(3, default_compiler=True), 1)
-        self.assertGreater(runs(24, default_compiler=True), 2)
-        self.assertEqual(runs(24, default_compiler=True, regional=False), 1)
-        self.assertEqual(runs(24), 1)
-
-    def test_segments_have_the_five_arguments(self, device):
-        names = []
-
-        def compiler(gm):
-            names.append([n.target for n in gm.graph.find_nodes(op="placeholder")])
-            return gm
-
-        training(device, 4)(torch.compiler.compiled_autograd(compiler, regional=True))
-        self.assertGreater(len(names), 1)
-        for arguments in names:
-            self.assertEqual(
-                arguments, ["inputs", "sizes", "scalars", "hooks", "packed_data"]
-            )
-
-    def test_bad_regional(self, device):
-        with self.assertRaisesRegex(TypeError, "regional must be a bool or None"):
-            torch.compiler.compiled_autograd(regional="yes")
 
     def test_ops_in_a_checkpoint_are_traced(self, device):
         def job(context):
@@ -172,14 +161,6 @@ class TestSegments(CompiledAutogradTestCase):
             return x.grad, weight.grad, seen, y.retains_grad and y.grad
 
         self.assertGreater(self.record(job, fullgraph=True).runs, 1)
-
-    def test_fullgraph_raises_without_checkpoints(self, device):
-        y = leaf(device, 1, 2).sin()
-        y.register_hook(lambda grad: print(end=""))
-        compiler = torch.compile(backend="aot_eager", fullgraph=True)
-        with torch.compiler.compiled_autograd(compiler, regional=True):
-            with self.assertRaisesRegex(torch._dynamo.exc.Unsupported, "print"):
-                y.sum().backward()
 
     def test_pin_unused_input_gives_no_nan(self, device):
         def job(context):

@@ -12,6 +12,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import parametrize
+from torch.testing._internal.logging_utils import logs_to_string
 
 
 WIDTH = 6
@@ -78,12 +79,6 @@ class TestSizes(CompiledAutogradTestCase):
             list(map(sorted, recorder.calls)), [[], [7, 14, 84], [9, 18, 108]]
         )
 
-    def test_a_segment_gets_each_size_once(self, device):
-        job = training(device, [(2, 5), (3, 7)])
-        recorder = self.record(job, dynamic=True, regional=True)
-        self.assertGreater(len(recorder.calls), 4)
-        self.assertEqual(max(map(len, recorder.calls)), 3)
-
     def test_enable_gets_each_size_once(self, device):
         recorder = SizeRecorder()
         with compiled_autograd._enable(recorder):
@@ -96,12 +91,11 @@ class TestSizes(CompiledAutogradTestCase):
         self.assertEqual(self.record(job, dynamic=True).graphs, 2)
         self.assertEqual(counters["compiled_autograd"]["captures"], 1)
 
-    @parametrize("regional", [False, True])
     @parametrize("compile_forward", [False, True])
-    def test_pin_compiled_through_coincidences(self, device, regional, compile_forward):
+    def test_pin_compiled_through_coincidences(self, device, compile_forward):
         shapes = [(5, 5), (3, 7), (WIDTH, WIDTH), (1, 4), (4, 9)]
         job = training(device, shapes, compile_forward)
-        self.assertSameAsEager(job, dynamic=True, regional=regional)
+        self.assertSameAsEager(job, dynamic=True)
 
     @parametrize("dynamic", [False, True])
     def test_tensors_are_dynamic_with_their_sizes(self, device, dynamic):
@@ -110,30 +104,7 @@ class TestSizes(CompiledAutogradTestCase):
         self.assertSameAsEager(job, recorder.backend, dynamic=dynamic)
         self.assertEqual(recorder.graphs, 1 if dynamic else 2)
 
-    def test_pin_blocks_share_a_graph_despite_coincidences(self, device):
-        def graphs(counts):
-            def job(context):
-                x = torch.randn(9, device=device, requires_grad=True)
-                y = x
-                for a, b, c in counts:
-                    y = y.sin() * y[:a].mean() * y[:b].mean() * y[:c].mean()
-                with context:
-                    y.sum().backward()
-                return x.grad
-
-            torch._dynamo.reset()
-            return self.record(job, dynamic=True, regional=True).graphs
-
-        mixed = [(2, 2, 3), (2, 3, 3), (3, 2, 3), (2, 3, 4), (4, 4, 4), (2, 3, 4)]
-        self.assertEqual(graphs(mixed), graphs([(2, 3, 4)] * 6))
-
     def test_pin_subgraphs_of_a_rebuilt_graph_are_traced(self, device):
-        self.check_subgraphs(device, regional=False)
-
-    def test_subgraphs_of_a_rebuilt_segment_are_traced(self, device):
-        self.check_subgraphs(device, regional=True)
-
-    def check_subgraphs(self, device, regional):
         def job(context):
             @torch.compile(backend="aot_eager", dynamic=True)
             def block(x):
@@ -148,7 +119,17 @@ class TestSizes(CompiledAutogradTestCase):
                 grads.append(x.grad)
             return grads
 
-        self.assertSameAsEager(job, fullgraph=True, dynamic=True, regional=regional)
+        self.assertSameAsEager(job, fullgraph=True, dynamic=True)
+
+    def test_program_is_logged(self, device):
+        name = "torch._dynamo.backward.runtime.programs"
+        stream, logged = logs_to_string(name, "compiled_autograd")
+        with logged(), torch.compiler.compiled_autograd(SizeRecorder()):
+            torch.ones(2, device=device, requires_grad=True).sin().sum().backward()
+        self.assertExpectedInline(
+            stream.getvalue().splitlines()[-1],
+            """segment       SumBackward0, SinBackward0, call_accumulate_grad""",
+        )
 
     def test_pin_lengths_share_a_graph(self, device):
         counter = CompileCounterWithBackend("aot_eager")

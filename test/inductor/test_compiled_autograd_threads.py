@@ -12,12 +12,11 @@ from compiled_autograd_thread_utils import no_dynamo, on_thread, paused, step, T
 
 import torch
 from torch._dynamo import compiled_autograd as ca
+from torch._dynamo.backward import scope
+from torch._dynamo.backward.engine import run, switch
 from torch._dynamo.test_case import run_tests, TestCase
+from torch.autograd.variable import _ExecutionEngine
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
-
-
-# As an attribute of torch.autograd, this name is a function.
-engine = sys.modules["torch.autograd.variable"]
 
 
 class TestThreads(TestCase):
@@ -35,6 +34,15 @@ class TestThreads(TestCase):
             with self.assertWarnsRegex(UserWarning, "eagerly"):
                 self.assertFalse(step(device))
         self.assertFalse(future.result())
+        with ca._enable(no_dynamo):
+            self.assertTrue(step(device))
+
+    def test_backward_from_before_the_first_scope_is_seen(self, device):
+        engine = torch.autograd.Variable._execution_engine
+        engine.__class__ = _ExecutionEngine  # as in a new process
+        with paused(lambda pause: step("cpu", pause)), ca._enable(no_dynamo):
+            with self.assertWarnsRegex(UserWarning, "eagerly"):
+                self.assertFalse(step(device))
         with ca._enable(no_dynamo):
             self.assertTrue(step(device))
 
@@ -68,7 +76,7 @@ class TestThreads(TestCase):
             # eagerly. Among two, compiled and eager ones alternate.
             compiled = {n: sum(pool.map(work, range(n))) for n in (2, 3, 8)}
         self.assertGreater(compiled[2], 0)
-        self.assertEqual(engine._threads_in_backward, {})
+        self.assertEqual(switch.threads_in_backward, {})
         self.assertFalse(step(device))
         self.assertTrue(ca._enable(no_dynamo)(step)(device))
 
@@ -76,7 +84,7 @@ class TestThreads(TestCase):
 class TestInterrupt(TestCase):
     def test_at_each_place_that_can_see_a_signal(self):
         """Python looks for signals as a function starts, and after a call to C."""
-        files = ca.dispatch.__file__, engine.__file__
+        files = run.__file__, scope.__file__, switch.__file__
 
         def interrupted_at(place):
             places = itertools.count()
@@ -102,8 +110,8 @@ class TestInterrupt(TestCase):
         for place in itertools.count():
             if not interrupted_at(place):
                 break
-            self.assertFalse(engine._switch_lock._is_owned())
-            self.assertEqual(engine._threads_in_backward, {})
+            self.assertFalse(switch.lock._is_owned())
+            self.assertEqual(switch.threads_in_backward, {})
             self.assertTrue(torch._C._is_multithreading_enabled())
             self.assertFalse(on_thread(step, "cpu"))
             self.assertTrue(compiled_step(step)("cpu"))
@@ -115,12 +123,12 @@ class TestFork(TestCase):
     def test_child_forgets_a_backward_on_another_thread(self):
         def child():
             torch._dynamo.reset()  # which takes the lock
-            self.assertEqual(engine._threads_in_backward, {})
+            self.assertEqual(switch.threads_in_backward, {})
             self.assertFalse(ca.active_disable_ctx)
 
         # The lock is held as if a third thread were starting a backward.
         with paused(lambda pause: ca._enable(no_dynamo)(step)("cpu", pause)):
-            with engine._switch_lock:
+            with switch.lock:
                 process = torch.multiprocessing.get_context("fork").Process(
                     target=child
                 )

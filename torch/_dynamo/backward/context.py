@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any, cast, TypeVar
 
-from torch.autograd.variable import _innermost_scope
 from torch.utils._contextlib import context_decorator
 
 from .. import config
-from .compilers import default_compiler
-from .scope import CompilerFn, Scope
+from .policy import CompilerFn, Fallback, Policy
+from .runtime.compilers import default_compiler
+from .scope import innermost, Scope
 
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -41,30 +41,35 @@ class CompiledAutogradContext:
         for name, value in (("dynamic", dynamic), ("regional", regional)):
             if value is not None and not isinstance(value, bool):
                 raise TypeError(f"{name} must be a bool or None, got {value!r}")
-        if compiler_fn is None:
-            compiler_fn = default_compiler
-        self._compiler_fn = compiler_fn if enabled else None
-        self._dynamic = dynamic
+        self._compiler_fn, self._enabled, self._dynamic = compiler_fn, enabled, dynamic
         self._regional = regional
         self._fallback = fallback
 
-    def _new_scope(self) -> Scope:
-        dynamic = self._dynamic
-        if dynamic is None:
-            dynamic = not config.assume_static_by_default
-        return Scope(
-            self._compiler_fn,
-            dynamic,
-            regional=self._regional,
-            fallback=self._fallback,
-            owner=self,
+    def _policy(self) -> Policy:
+        compiler_fn, dynamic = self._compiler_fn, self._dynamic
+        is_default = compiler_fn is None
+        return Policy(
+            default_compiler if compiler_fn is None else compiler_fn,
+            not config.assume_static_by_default if dynamic is None else dynamic,
+            keeps_first_compiler=False,
+            hoists_hooks=False,
+            regional=self._regional if is_default else bool(self._regional),
+            splits_at_graph_breaks=is_default,
+            fallback=Fallback.ALWAYS if self._fallback else Fallback.NEVER,
+            screens=True,
+            supports_cpp_reducer=True,
+            has_dynamic_tensors=True,
+            traces_side_effects=False,
         )
+
+    def _new_scope(self) -> Scope:
+        return Scope(self._policy() if self._enabled else None, owner=self)
 
     def __enter__(self) -> None:
         self._new_scope().__enter__()
 
     def __exit__(self, *exc_info: object) -> None:
-        scope = _innermost_scope.get()
+        scope = innermost.get()
         while scope is not None and scope.owner is not self:
             scope = scope.parent
         if scope is not None:

@@ -2,20 +2,26 @@
 Tracks where compiled autograd is enabled, and with which compiler.
 
 A Scope is one entry into a context that turns compiled autograd on or off. Entering it
-only sets a context variable. See Note [Compiled autograd scopes] for how a backward
-acts on it.
+only sets a context variable, so that each thread and asyncio task has its own. A backward
+reads that as it starts. See Note [The switch of compiled autograd].
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
+from threading import get_ident
 from typing import Any
 
 import torch
-from torch.autograd.variable import _innermost_scope, _process_wide_scopes
+from torch.autograd.variable import _ExecutionEngine, Variable
 
 from .. import config
+from .engine import switch
+from .engine.run import own_run, Run
+from .policy import Policy
 
 
-CompilerFn = Callable[[torch.fx.GraphModule], Callable[..., Any]]
+innermost: ContextVar["Scope | None"] = ContextVar("compiled_autograd", default=None)
+process_wide_scopes: list["Scope"] = []
 
 _patch_config = {
     value: config._make_closure_patcher(compiled_autograd=value)  # type: ignore[attr-defined]
@@ -28,22 +34,13 @@ class Scope:
 
     def __init__(
         self,
-        compiler_fn: CompilerFn | None,
-        dynamic: bool = False,
+        policy: Policy | None,
         *,
-        regional: bool | None = False,
-        fallback: bool | None = None,
         process_wide: bool = False,
         owner: object = None,
     ) -> None:
         # None turns compiled autograd off.
-        self.compiler_fn = compiler_fn
-        self.dynamic = dynamic
-        self.regional = regional
-        # None is for _enable() and config.compiled_autograd. They propagate errors from
-        # the engine or the compiler, and fall back to eager only where a compiled
-        # backward would be wrong.
-        self.fallback = fallback
+        self.policy = policy
         # If set, the scope also covers threads that are in no scope, ignores
         # config.compiled_autograd, and ends on reset(). _enable() works this way.
         self.process_wide = process_wide
@@ -55,33 +52,34 @@ class Scope:
         self._revert_config: Callable[[], None] | None = None
 
     def __enter__(self) -> None:
-        self.parent = _innermost_scope.get()
-        enabled = self.compiler_fn is not None
+        _install_engine()
+        self.parent = innermost.get()
+        enabled = self.policy is not None
         set_by_parent = self.parent is not None and self.parent.has_set_config
         if enabled:
             _prepare()
         if self.process_wide:
             self.has_set_config = set_by_parent
-            _process_wide_scopes.append(self)
+            process_wide_scopes.append(self)
         elif enabled or set_by_parent or self.owner is not None:
             self.has_set_config = enabled and not config_set_by_user()
             self._revert_config = _patch_config[enabled]()
-        _innermost_scope.set(self)
+        innermost.set(self)
 
     def __exit__(self, *exc_info: object) -> None:
-        if self in _process_wide_scopes:
-            _process_wide_scopes.remove(self)
+        if self in process_wide_scopes:
+            process_wide_scopes.remove(self)
         # ContextVar.reset(token) would not work here: fixtures and generators may exit
         # a scope in another Context than the one in which they entered it.
-        innermost = scope = _innermost_scope.get()
+        last = scope = innermost.get()
         while scope is not None and scope is not self:
             scope = scope.parent
         if scope is None:
             return
-        _innermost_scope.set(self.parent)
+        innermost.set(self.parent)
         if self._revert_config is not None:
             self._revert_config()
-        if innermost is not self:
+        if last is not self:
             raise AssertionError(
                 "Nested Compiled Autograd Contexts must return before their parent context"
             )
@@ -89,20 +87,37 @@ class Scope:
 
 def governing() -> Scope | None:
     """Returns the scope that applies to the calling thread or task."""
-    scope = _innermost_scope.get()
+    scope = innermost.get()
     while scope is not None:
-        if not scope.process_wide or scope in _process_wide_scopes:
+        if not scope.process_wide or scope in process_wide_scopes:
             return scope
         scope = scope.parent
-    return next(reversed(_process_wide_scopes.copy()), None)
+    return next(reversed(process_wide_scopes.copy()), None)
 
 
-def requesting() -> Scope | None:
-    """Returns the scope under which to compile the caller's next backward, if any."""
+def _requested() -> Policy | None:
+    """Returns the policy under which to compile the caller's next backward, if any."""
     scope = governing()
-    if scope is None or scope.compiler_fn is None:
-        return None
-    return scope if scope.process_wide or config.compiled_autograd else None
+    if scope is not None and (scope.process_wide or config.compiled_autograd):
+        return scope.policy
+    return None
+
+
+def _force_eager() -> bool:
+    return torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+
+def is_enabled() -> bool:
+    return _requested() is not None and not _force_eager() and own_run() is None
+
+
+def is_enabled_force_eager() -> bool:
+    return _requested() is not None and _force_eager()
+
+
+def is_disabled() -> bool:
+    scope = governing()
+    return (scope is not None and scope.policy is None) or own_run() is not None
 
 
 def config_set_by_user() -> bool:
@@ -110,7 +125,7 @@ def config_set_by_user() -> bool:
     Whether config.compiled_autograd was set by the user, and not by a scope. Only then
     should a function that is compiled now turn compiled autograd on.
     """
-    scope = _innermost_scope.get()
+    scope = innermost.get()
     return config.compiled_autograd and not (scope is not None and scope.has_set_config)
 
 
@@ -123,3 +138,32 @@ def _prepare() -> None:
     if compiled_autograd.snapshot_verbose_logging_enabled():
         log: Any = compiled_autograd.verbose_log
         torch._C._dynamo.compiled_autograd.set_verbose_logger(log)
+
+
+class _ScopedEngine(_ExecutionEngine):
+    """Starts each backward as its scope says."""
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        call = id(kwargs)  # unique for as long as the call lasts
+        try:
+            switch.threads_in_backward[call] = get_ident()
+            if (outer := own_run()) is not None:
+                if outer.compiles_nested():
+                    return Run(outer.policy.nested(), self, args, kwargs).execute()
+            elif (policy := _requested()) is not None and not _force_eager():
+                return Run(policy, self, args, kwargs).execute()
+            if process_wide_scopes:  # which a hook on a device's thread would obey
+                with torch.autograd.set_multithreading_enabled(False):
+                    return switch.run_eagerly(self, *args, **kwargs)
+            return switch.run_eagerly(self, *args, **kwargs)
+        finally:
+            switch.threads_in_backward.pop(call, None)
+
+
+def _install_engine() -> None:
+    """Until a process enters its first scope, its backwards go straight to C++."""
+    engine = Variable._execution_engine
+    if type(engine) is _ExecutionEngine:
+        with switch.lock:
+            engine.__class__ = _ScopedEngine
+            switch.note_older_backwards()

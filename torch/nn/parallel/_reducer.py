@@ -12,11 +12,9 @@ _autograd_hook() itself, for each parameter that index_of() knows. An eager back
 still runs the C++ hook.
 """
 
-import dis
 import inspect
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_origin
 
 import torch
 import torch.distributed as dist
@@ -69,20 +67,17 @@ class Reducer(dist.Reducer):
         return self._last_ends[1]
 
 
+def _is_annotated_with_tuple(hook: Callable[..., Any]) -> bool:
+    annotation = inspect.signature(hook).parameters["bucket"].annotation
+    return (get_origin(annotation) or annotation) is tuple
+
+
 def _takes_gradient_tuple(hook: Callable[..., Any]) -> bool:
     """
-    Guesses whether a communication hook expects the Python reducer's (grad, param) in
-    place of a GradBucket. A hook cannot declare that, so this looks for bytecode that
-    unpacks or indexes its `bucket` argument.
+    Whether a communication hook takes the Python reducer's (grad, param) in place of a
+    GradBucket.
     """
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-    if hook in (default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook):
-        return True
-    code = getattr(inspect.unwrap(hook), "__code__", None)
-    uses = itertools.pairwise(dis.get_instructions(code) if code else ())
-    return any(
-        load.argval == "bucket"
-        and use.opname in ("UNPACK_SEQUENCE", "LOAD_CONST", "LOAD_SMALL_INT")
-        for load, use in uses
-    )
+    take_both = default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook
+    return hook in take_both or _is_annotated_with_tuple(hook)

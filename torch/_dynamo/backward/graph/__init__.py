@@ -1,0 +1,1 @@
+"""Passes over a captured FX graph. They do not depend on a running backward."""

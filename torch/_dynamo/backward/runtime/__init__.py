@@ -1,0 +1,1 @@
+"""Compiles the segments of a program, and executes it."""
