@@ -32,7 +32,7 @@ def chain(text):
 
 
 class TestSplit(TestCase):
-    def layout(self, text, steps=(), checkpoints=(), cuts=()):
+    def layout(self, text, steps=(), checkpoints=()):
         """A segment is shown in (), a recomputation in [], and a step bare."""
         nodes = chain(text)
         letters = dict(zip(nodes, text))
@@ -40,7 +40,6 @@ class TestSplit(TestCase):
             nodes,
             {nodes[i] for i in steps},
             {nodes[i]: frame for i, frame in dict(checkpoints).items()},
-            {nodes[i] for i in cuts},
         )
         shown = {"SEGMENT": "({})", "STEP": "{}", "RECOMPUTATION": "[{}]"}
         return " ".join(
@@ -53,7 +52,6 @@ class TestSplit(TestCase):
         self.assertEqual(self.layout("a"), "(a)")
 
     def test_nodes_keep_their_order(self):
-        self.assertEqual(self.layout("fafaf", cuts=[2]), "(fa) (faf)")
         self.assertEqual(self.layout("fahf", steps=[2]), "(fa) h (f)")
 
     def test_accumulation_alone_is_not_compiled(self):
@@ -65,9 +63,9 @@ class TestSplit(TestCase):
 
     def test_parts_name_what_crosses_a_cut(self):
         nodes = chain("ffff")
-        first, second = split(nodes, (), {}, {nodes[2]})
-        self.assertTrue(first.results == second.args == [nodes[1]])
-        self.assertTrue(second.results == [nodes[3]])
+        first, step, last = split(nodes, {nodes[2]}, {})
+        self.assertTrue(first.results == step.args == [nodes[1]])
+        self.assertTrue(last.results == [nodes[3]])
 
 
 if __name__ == "__main__":

@@ -58,10 +58,12 @@ def context_in_a_hook():
 
 
 def hook_of_a_fallback():
+    counters.clear()
     with torch.compiler.compiled_autograd(lambda gm: gm):
-        return in_backward(
+        seen = in_backward(
             lambda: torch._dynamo.config.compiled_autograd, create_graph=True
         )
+    return seen, counters["compiled_autograd"]["fallbacks"]
 
 
 def hook_where_it_is_turned_off():
@@ -100,7 +102,7 @@ class TestDeviceThreads(TestCase):
         self.assertEqual(self.process.submit(context_in_a_hook).result(), (True, True))
 
     def test_hook_of_a_fallback_sees_the_context(self):
-        self.assertTrue(self.process.submit(hook_of_a_fallback).result())
+        self.assertEqual(self.process.submit(hook_of_a_fallback).result(), (True, 1))
 
     def test_hook_where_it_is_turned_off(self):
         self.assertEqual(

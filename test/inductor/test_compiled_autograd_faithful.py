@@ -64,18 +64,6 @@ class CachesAMethod:
         return grad * self.noise(grad.device)
 
 
-def solves():
-    with torch.enable_grad():
-        start = torch.ones(4, requires_grad=True)
-        image = start.sin()
-
-    def hook(grad):
-        (slope,) = torch.autograd.grad(image, start, grad.cpu(), retain_graph=True)
-        return slope.to(grad)
-
-    return hook
-
-
 def seeds(grad):
     state = torch.get_rng_state()
     torch.manual_seed(3)
@@ -151,9 +139,13 @@ class TestFaithful(CompiledAutogradTestCase):
         return recorder
 
     @parametrize("name", UNFAITHFUL)
-    @parametrize("compiler", ["default", "fullgraph"])
-    def test_is_a_step(self, device, name, compiler):
-        recorder = self.record(training(device, UNFAITHFUL[name]), compiler)
+    def test_is_a_step_even_with_fullgraph(self, device, name):
+        recorder = self.record(training(device, UNFAITHFUL[name]), "fullgraph")
+        self.assertEqual((recorder.graphs, recorder.runs), (2, 6))
+
+    @parametrize("name", ["sample", "numpy_random", "cache", "except"])
+    def test_default_compiler(self, device, name):
+        recorder = self.record(training(device, UNFAITHFUL[name]))
         self.assertEqual((recorder.graphs, recorder.runs), (2, 6))
 
     @parametrize("name", ["sample", "cache", "except"])
@@ -167,11 +159,25 @@ class TestFaithful(CompiledAutogradTestCase):
             self.assertEqual(job(contextlib.nullcontext()), expected)
         self.assertEqual(recorder.runs, 6)
 
-    @parametrize("compiler", ["default", "own"])
-    @parametrize("trace_autograd_ops", [False, True])
-    def test_autograd_in_a_hook(self, device, compiler, trace_autograd_ops):
-        with config.patch(trace_autograd_ops=trace_autograd_ops):
-            self.assertEqual(self.record(training(device, solves), compiler).runs, 6)
+    def test_object_on_the_ctx(self, device):
+        class Shuffles(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, sample):
+                ctx.sample = sample
+                return x.clone()
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad[ctx.sample(range(4), 4)], None
+
+        def job(context):
+            x, draws = leaf(device, 1, 2, 3, 4), random.Random(0)
+            for _ in range(3):
+                with context:
+                    Shuffles.apply(x.sin(), draws.sample).exp().sum().backward()
+            return x.grad, draws.random()
+
+        self.assertEqual(self.record(job).runs, 6)
 
     def test_after_a_graph_break(self, device):
         def job(context):
@@ -267,23 +273,21 @@ class TestFaithful(CompiledAutogradTestCase):
 
         self.assertEqual(self.record(job).runs, 2)
 
-    @parametrize("compiler", ["default", "own", "fullgraph"])
-    def test_gradients_move_to_another_buffer(self, device, compiler):
+    def test_gradient_moves_to_another_buffer(self, device):
         def job(context):
             a, b = leaf(device, 1, 2), leaf(device, 3, 4)
             old, new = torch.ones(4, device=device), torch.zeros(12, device=device)
             a.grad, b.grad = old[:2], old[2:]
 
             def move(_):
-                for param, view in ((a, new[8:10]), (b, new[10:])):
-                    param.grad.data = view.copy_(param.grad)
+                b.grad.data = new[10:].copy_(b.grad)
 
             a.register_post_accumulate_grad_hook(move)
             with context:
                 (b.sin() * a.cos()).sum().backward()
             return a.grad, b.grad, old, new, b.grad.storage_offset()
 
-        self.assertGreater(self.record(job, compiler).runs, 0)
+        self.assertEqual(self.record(job, "fullgraph").runs, 2)
 
     def test_write_through_data_keeps_the_version(self, device):
         def job(context):

@@ -262,6 +262,18 @@ class TestFallback(FallbackTestCase):
         self.assertSameAsEager(job, fallback=fallback)
         self.assertEqual(counters["stats"]["unique_graphs"], 1)
 
+    def test_hook_that_dynamo_skips_the_frame_for_is_a_step(self, device):
+        def job(context):
+            x, start = leaf(device, 1, 2), leaf(device, 3, 4)
+            y, image = x.sin(), start.sin()
+            y.register_hook(lambda grad: torch.autograd.grad(image, start, grad)[0])
+            with context:
+                y.exp().sum().backward()
+            return x.grad
+
+        self.assertSameAsEager(job)
+        self.assertEqual(counters["stats"]["unique_graphs"], 2)
+
     def test_errors_that_always_raise(self, device):
         def context(compiler):
             return torch.compiler.compiled_autograd(compiler, fallback=True)

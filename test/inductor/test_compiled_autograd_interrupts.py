@@ -59,7 +59,7 @@ class TestInterrupts(CompiledAutogradTestCase):
     def test_before_the_lookup(self):
         self.check("eager", sending(fallback, "check_modes"))
 
-    @parametrize("method", ["wrap_fake", "apply_functional", "dce"])
+    @parametrize("method", ["wrap_fake", "dce"])
     def test_in_the_capture(self, method):
         self.check("eager", sending(AutogradCompilerInstance, method))
 

@@ -1,6 +1,7 @@
 # Owner(s): ["module: compiled autograd"]
 
 import re
+import weakref
 
 from compiled_autograd_segment_utils import SegmentsTestCase, training
 from compiled_autograd_utils import (
@@ -72,7 +73,7 @@ class TestSegments(SegmentsTestCase):
 
         self.assertGreater(self.record(job, fullgraph=True).ops["aten.sign.default"], 0)
 
-    def test_fullgraph_raises_after_another_compiler_made_a_step(self, device):
+    def test_pin_fullgraph_raises_after_another_compiler_made_a_step(self, device):
         def backward():
             y = leaf(device, 1, 2).sin()
             y.register_hook(torch.compiler.disable(lambda grad: None))
@@ -84,6 +85,25 @@ class TestSegments(SegmentsTestCase):
         self.assertEqual(counters["stats"]["unique_graphs"], 2)
         with config.patch(compiled_autograd_kwargs_override={"fullgraph": True}):
             self.assertRaises(torch._dynamo.exc.Unsupported, backward)
+
+    def test_a_gradient_is_dropped_at_its_last_use(self, device):
+        def job(context):
+            x, seen, alive = leaf(device, 1, 2), [], []
+
+            @torch.compiler.disable
+            def watch(grad):
+                alive.append([ref() is not None for ref in seen])
+                seen.append(weakref.ref(grad.untyped_storage()))
+
+            y = x
+            for _ in range(3):
+                y = nonreentrant(torch.sin, y)
+                y.register_hook(watch)
+            with context:
+                y.cos().sum().backward()
+            return x.grad, alive
+
+        self.assertSameAsEager(job)
 
     def test_program_is_logged(self, device):
         def noisy(grad):

@@ -91,7 +91,7 @@ class TestStreams(FallbackTestCase):
             note.assert_called_once_with(stream.device, module.current_stream)
 
     @parametrize("checkpointed", [False, True])
-    def test_pin_reduce_overhead(self, device, checkpointed):
+    def test_reduce_overhead(self, device, checkpointed):
         def job(context):
             x, grads = leaf(device, 1, 2), []
             for step in range(4):  # a warm-up, a recording and two replays

@@ -17,7 +17,7 @@ from ...utils import get_optimize_ddp_mode
 from ..engine import interrupts
 from ..engine.fallback import NotCompiled
 from ..engine.run import Run
-from ..graph.nodes import is_python
+from ..graph.nodes import argument_of, is_python
 from ..graph.subgraphs import needs_scalar_outputs
 from ..policy import CompilerFn, Fallback
 from ..reasons import Reason
@@ -123,7 +123,10 @@ class CompiledGraph:
         if not lines or lines[0] is None:
             return None
         index = self.gm._lineno_map.get(lines[0] - code.co_firstlineno)  # type: ignore[union-attr]
-        return None if index is None else list(self.gm.graph.nodes)[index]
+        if index is None:
+            return None
+        node = list(self.gm.graph.nodes)[index]
+        return next(iter(node.users)) if argument_of(node) == "hooks" else node
 
     def _compile(self, compiler_fn: CompilerFn) -> Callable[..., Any]:
         compiled = compiler_fn(self.gm)

@@ -25,11 +25,12 @@ import types
 from typing import Any, NoReturn
 
 import torch
-from torch._guards import TracingContext
+from torch._guards import Source, TracingContext
 from torch.utils.hooks import RemovableHandle
 
 from ... import external_utils, graph_break_hints, polyfills
 from ...exc import unimplemented
+from ...source import get_local_source_name
 from ..reasons import Kind, Reason
 from .dynamo import current_request, NotTraced
 
@@ -66,15 +67,23 @@ _BEHIND_THE_VALUES = {
 
 def check_value(output: Any, value: object, tracker: Any) -> None:
     """Called for each object that Dynamo reads. `tracker` is its VariableTracker."""
-    frames = _frames(output)
-    # A polyfill stands for a builtin, so it reads on behalf of its caller.
-    codes = (f.f_code for f in reversed(frames))
-    code = next((c for c in codes if not c.co_filename.startswith(_POLYFILLS)), None)
-    if code is None or (code.co_filename.startswith(_TORCH) and code not in _ENTRIES):
+    if current_request() is None or not _is_the_users(output, tracker.source):
         return
     if not _is_plain(value, tracker):
         named = value if isinstance(value, (type, *_FUNCTIONS)) else type(value)
         _refuse(Kind.EMULATED, named.__qualname__)
+
+
+def _is_the_users(output: Any, source: Source | None) -> bool:
+    """Whether an object came with a hook, or the user's code reads it. torch's are trusted."""
+    if source and get_local_source_name(source) in ("hooks", "packed_data"):
+        return True
+    # A polyfill stands for a builtin, so it reads on behalf of its caller.
+    for frame in reversed(_frames(output)):
+        filename = frame.f_code.co_filename
+        if not filename.startswith(_POLYFILLS):
+            return frame.f_code in _ENTRIES or not filename.startswith(_TORCH)
+    return False
 
 
 def check_side_effect(output: Any, item: Any, attribute: str = "") -> None:
@@ -104,8 +113,6 @@ def check_node(output: Any, kind: str, target: Any) -> None:
             _refuse(Kind.HANDLER)
     if target is torch._assert_async:  # what Dynamo makes of an assert
         _refuse(Kind.EMULATED, "assert")
-    if target is torch.autograd.grad:
-        _refuse(Kind.EMULATED, "torch.autograd.grad")
 
 
 def check_tensor_method(output: Any, name: str) -> None:
