@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-cuda test-installed port setup lint format bench test-upstream test-bite rebase test-rebase requirements
+.PHONY: demo test test-cuda test-fake-cuda test-installed port setup lint format bench test-upstream test-bite rebase test-rebase requirements
 
 demo: setup
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -26,6 +26,10 @@ endif
 test-cuda: setup
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
 	$(MAKE) test
+
+# Needs no GPU.
+test-fake-cuda:
+	$(MAKE) test ARGS=test/fake_cuda
 
 # Needs no network. ARGS="--help" lists the options.
 test-installed:

@@ -158,7 +158,8 @@ ROUNDS = 60
 def serve(titles: list[str]) -> None:
     """Times a batch of calls for each line of input."""
     torch.set_num_threads(1)
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     for title in titles:
         with contextlib.contextmanager(WORKLOADS[title])() as call:  # type: ignore[arg-type]
             timer = timeit.Timer(call, timer=time.process_time)

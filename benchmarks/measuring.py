@@ -36,23 +36,23 @@ def time_limit(seconds: int) -> Generator[None]:
         signal.alarm(0)
 
 
-def start_process() -> None:
-    """Pays for the imports and for Inductor's look at the machine."""
+def start_process(device: str = "cpu") -> None:
+    """Pays for the imports, for Inductor's look at the machine, and for Triton's start."""
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    torch.compile(torch.cos)(torch.ones(64))
+    torch.compile(torch.cos)(torch.ones(64, device=device))
 
 
 @contextlib.contextmanager
-def worker(patches: str) -> Generator[ProcessPoolExecutor]:
+def worker(patches: str, device: str = "cpu") -> Generator[ProcessPoolExecutor]:
     """A started process with this value of TORCH_PATCHES, and a cache of its own."""
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCH_PATCHES"] = patches
         os.environ["KINETO_LOG_LEVEL"] = "6"  # silent
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            pool.submit(start_process).result()
+            pool.submit(start_process, device).result()
             yield pool
 
 
@@ -63,16 +63,21 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def cpu_seconds() -> float:
-    """Those of the C++ compiler too."""
-    return sum(os.times()[:4])
+def wait_clock(device: torch.device) -> float:
+    """
+    On the CPU, it counts the C++ compiler's time too. Triton compiles in processes that
+    stay alive, whose time only the wall clock shows.
+    """
+    return sum(os.times()[:4]) if device.type == "cpu" else clock(device)
 
 
 def same_gradients(model: nn.Module, eager: nn.Module) -> bool:
+    is_bf16 = any(p.dtype is torch.bfloat16 for p in eager.parameters())
+    tolerance = 5e-2 if is_bf16 else 1e-3
     return all(
         a.grad is b.grad
         if a.grad is None or b.grad is None
-        else torch.dist(a.grad, b.grad) <= 1e-3 * b.grad.norm()
+        else torch.dist(a.grad, b.grad) <= tolerance * b.grad.norm()
         for a, b in zip(model.parameters(), eager.parameters())
     )
 
@@ -89,15 +94,15 @@ def parse_args(
     workloads: Collection[str],
     variants: Collection[str],
     compile_limit: int,
+    for_gpus: Collection[str] = (),
 ) -> argparse.Namespace:
-    """Adds the options that both scripts take."""
+    """Adds the options that both scripts take. The CPU skips `for_gpus` by default."""
     parser.add_argument("--device", default="cpu")
     for flag, names in ("--workloads", workloads), ("--variants", variants):
         parser.add_argument(
             flag,
             nargs="+",
             choices=names,
-            default=list(names),
             metavar="NAME",
             help=f"any of {', '.join(map(repr, names))}",
         )
@@ -115,7 +120,10 @@ def parse_args(
         help="run the Kth of N shares of the workloads",
     )
     args = parser.parse_args()
+    skipped = for_gpus if args.device == "cpu" else ()
+    args.workloads = args.workloads or [w for w in workloads if w not in skipped]
     args.workloads = args.workloads[args.part]
+    args.variants = args.variants or list(variants)
     if args.device != "cpu" and not torch.get_device_module(args.device).is_available():
         parser.error(f"torch sees no {args.device} device")
     return args

@@ -1,8 +1,8 @@
 """The wait for the first training step, and the time of later ones over eager's.
 
 Each row gets a process with an empty cache, and then a second one with that cache. A wait
-is CPU time, the C++ compiler's included. It leaves out the imports and Inductor's look at
-the machine, which are the same for every row.
+is CPU time, the C++ compiler's included, or wall time on a GPU. It leaves out the imports
+and Inductor's look at the machine, which are the same for every row.
 """
 
 import argparse
@@ -21,17 +21,17 @@ from typing import Any, Literal
 
 from measuring import (
     clock,
-    cpu_seconds,
     OutOfTime,
     parse_args,
     RUNS,
     same_gradients,
     start_process,
     time_limit,
+    wait_clock,
     worker,
 )
 from step_figures import Figures, load, Row, save
-from step_workloads import BATCH_SIZE, DEEP, SHALLOW, Workload, WORKLOADS
+from step_workloads import BATCH_SIZE, DEEP, LARGE, SHALLOW, Workload, WORKLOADS
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 import torch
@@ -129,11 +129,11 @@ def train(
     last = len(workload.lengths) - 1
     eager.step(last)
     counters.clear()
-    start = cpu_seconds()
+    start = wait_clock(eager.device)
     for index in range(last + 1):
         with time_limit(args.compile_limit):
             trainer.step(index)
-    wait = cpu_seconds() - start
+    wait = wait_clock(eager.device) - start
 
     # A compiled forward draws other random numbers.
     comparable = not (workload.has_dropout and variant.compiles)
@@ -163,7 +163,7 @@ def measure(workload: str, variant: str, args: argparse.Namespace) -> Row:
     # A GPU's driver does not survive a fork.
     forks = args.device == "cpu"
     context = multiprocessing.get_context("fork" if forks else "spawn")
-    start = after_fork if forks else start_process
+    start = after_fork if forks else functools.partial(start_process, args.device)
 
     def in_new_process(cold: Row | None) -> Row:
         try:
@@ -235,14 +235,14 @@ def main() -> None:
         action="store_true",
         help="keep those rows of the --json file that this run does not measure",
     )
-    args = parse_args(parser, WORKLOADS, VARIANTS, compile_limit=150)
+    args = parse_args(parser, WORKLOADS, VARIANTS, compile_limit=150, for_gpus=[LARGE])
     if args.update and not (args.json and args.json.exists()):
         parser.error("--update needs --json with a file that exists")
     figures: Figures = load(args.json) if args.update else {}
 
-    # A pool of compile workers would neither be counted nor survive a fork.
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if args.device == "cpu":
+        # A pool of compile workers would neither be counted nor survive a fork.
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with contextlib.ExitStack() as stack:
         states = {VARIANTS[variant].patches for variant in args.variants}

@@ -32,6 +32,19 @@ def llama(depth: int, reentrant: bool | None = None) -> LlamaForCausalLM:
     return model
 
 
+def large_llama() -> nn.Module:
+    """With about a billion parameters, it keeps a GPU busy."""
+    config = LlamaConfig(
+        vocab_size=32000,
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_hidden_layers=22,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+    )
+    return LlamaForCausalLM(config).bfloat16()
+
+
 def llama_with_graph_breaks(depth: int) -> LlamaForCausalLM:
     """Each layer logs a statistic, in code that is not compiled."""
     peaks: dict[nn.Module, float] = {}
@@ -63,8 +76,10 @@ class Workload:
 
 
 SHALLOW, DEEP = "Llama, 4 layers", "Llama, 32 layers"
+LARGE = "Llama of 1.1B parameters, bf16"
 
 WORKLOADS = {
+    LARGE: Workload(large_llama, (2048,)),
     "distilgpt2": Workload(distilgpt2, (64,), has_dropout=True),
     "distilgpt2, varying lengths": Workload(distilgpt2, (48, 32, 40), has_dropout=True),
     SHALLOW: Workload(functools.partial(llama, 4)),

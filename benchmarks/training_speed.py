@@ -14,13 +14,13 @@ from typing import Any
 
 from measuring import (
     clock,
-    cpu_seconds,
     OutOfTime,
     parse_args,
     RUNS,
     same_gradients,
     start_process as start_process,
     time_limit,
+    wait_clock,
     worker,
 )
 from training_chart import draw_backwards
@@ -109,13 +109,16 @@ def prepare(
     )
     eager.step()
     counters.clear()
-    start = cpu_seconds()
+    start = wait_clock(eager.device)
     try:
         with time_limit(args.compile_limit):
             trial.step()
     except OutOfTime:
         return None
-    seconds, graphs = cpu_seconds() - start, counters["stats"]["unique_graphs"]
+    seconds, graphs = (
+        wait_clock(eager.device) - start,
+        counters["stats"]["unique_graphs"],
+    )
     # A compiled forward draws other random numbers.
     right = trial.compiler is None or same_gradients(trial.model, eager.model)
     trial.step()
@@ -163,7 +166,9 @@ def main() -> None:
 
     with contextlib.ExitStack() as stack:
         states = {VARIANTS[variant] for variant in args.variants}
-        by_state = {state: stack.enter_context(worker(state)) for state in states}
+        by_state = {
+            state: stack.enter_context(worker(state, args.device)) for state in states
+        }
         pools = {variant: by_state[VARIANTS[variant]] for variant in args.variants}
 
         print(

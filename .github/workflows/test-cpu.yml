@@ -16,6 +16,8 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.13"]
+        # Apart, because a runner's disk does not hold two environments with torch.
+        part: [newest, oldest, upstream]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -27,5 +29,5 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/torch-patches
-          key: slice-${{ matrix.python }}-${{ hashFiles('requirements.txt', '.ci/run', 'tools/checks/upstream*.py') }}
-      - run: .ci/run
+          key: slice-${{ matrix.part }}-${{ matrix.python }}-${{ hashFiles('requirements.txt', '.ci/run', 'tools/checks/upstream*.py') }}
+      - run: .ci/run ${{ matrix.part }}

@@ -4,6 +4,7 @@ import os
 import tempfile
 import unittest
 
+import accelerate
 import lightning
 import peft
 import transformers
@@ -13,10 +14,11 @@ import torch.distributed as dist
 from torch._dynamo.utils import counters
 from torch._inductor.test_case import run_tests, TestCase
 from torch.distributed.fsdp import fully_shard, MixedPrecisionPolicy
-from torch.testing._internal.common_utils import (
-    instantiate_parametrized_tests,
-    parametrize,
+from torch.testing._internal.common_device_type import (
+    instantiate_device_type_tests,
+    onlyCPU,
 )
+from torch.testing._internal.common_utils import parametrize
 
 
 def llama():
@@ -47,8 +49,8 @@ def assert_same_as_eager(job):
     assert counters["compiled_autograd"]["fallbacks"] == 0
 
 
-def run_trainer(model, **options):
-    before = [p.detach().clone() for p in model.parameters()]
+def run_trainer(model, device="cpu", **options):
+    before = [p.detach().clone() for p in model.to(device).parameters()]
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -57,7 +59,7 @@ def run_trainer(model, **options):
             max_steps=2,
             optim="sgd",
             learning_rate=1,
-            use_cpu=True,
+            use_cpu=device == "cpu",
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
@@ -117,21 +119,29 @@ class Regression(lightning.LightningModule):
 
 
 class TestTrainingLibraries(TestCase):
+    def tearDown(self):
+        # accelerate keeps one device for the whole process.
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        super().tearDown()
+
     @parametrize("checkpointed", [False, True])
-    def test_trainer(self, checkpointed):
+    def test_trainer(self, device, checkpointed):
         assert_same_as_eager(
-            lambda: run_trainer(llama(), gradient_checkpointing=checkpointed)
+            lambda: run_trainer(llama(), device, gradient_checkpointing=checkpointed)
         )
 
-    def test_peft(self):
+    def test_peft(self, device):
         config = peft.LoraConfig(r=2, target_modules=["q_proj"], lora_dropout=0.1)
-        assert_same_as_eager(lambda: run_trainer(peft.get_peft_model(llama(), config)))
+        assert_same_as_eager(
+            lambda: run_trainer(peft.get_peft_model(llama(), config), device)
+        )
 
-    def test_lightning(self):
+    def test_lightning(self, device):
         def job():
             model = Regression()
             lightning.Trainer(
-                accelerator="cpu",
+                accelerator=torch.device(device).type,
+                devices=1,
                 max_epochs=1,
                 accumulate_grad_batches=2,
                 gradient_clip_val=0.1,
@@ -141,13 +151,16 @@ class TestTrainingLibraries(TestCase):
 
         assert_same_as_eager(job)
 
+    @onlyCPU
     @unittest.skipUnless(dist.is_available() and dist.is_gloo_available(), "needs gloo")
-    def test_trainer_and_fsdp2_on_two_ranks(self):
+    def test_trainer_and_fsdp2_on_two_ranks(self, device):
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(run_rank, (f"{folder}/store",), nprocs=2)
 
 
-instantiate_parametrized_tests(TestTrainingLibraries)
+instantiate_device_type_tests(
+    TestTrainingLibraries, globals(), only_for=("cpu", "cuda")
+)
 
 if __name__ == "__main__":
     run_tests()

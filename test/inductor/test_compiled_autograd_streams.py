@@ -4,7 +4,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from compiled_autograd_fallback_utils import FallbackTestCase
-from compiled_autograd_utils import leaf, nonreentrant
+from compiled_autograd_utils import leaf, NoGradient
 
 import torch
 from torch._inductor.test_case import run_tests
@@ -38,7 +38,7 @@ class TestStreams(FallbackTestCase):
     def setUp(self):
         super().setUp()
         # Or a later test's new threads, which count from zero, would run eagerly.
-        log = mock.patch.dict(torch.autograd._stream_log._left_at)
+        log = mock.patch.dict(torch.autograd._stream_log._spans, clear=True)
         log.start()
         self.addCleanup(log.stop)
 
@@ -90,23 +90,46 @@ class TestStreams(FallbackTestCase):
                 module.set_stream(stream)
             note.assert_called_once_with(stream.device, module.current_stream)
 
-    @parametrize("checkpointed", [False, True])
-    def test_reduce_overhead(self, device, checkpointed):
-        def job(context):
-            x, grads = leaf(device, 1, 2), []
-            for step in range(4):  # a warm-up, a recording and two replays
-                torch.compiler.cudagraph_mark_step_begin()
-                x.grad, y = None, x * step
-                for _ in range(3):
-                    y = nonreentrant(torch.sin, y) if checkpointed else y.sin()
-                with context:
-                    y.sum().backward()
-                grads.append(x.grad.clone())
-            return grads
+    def test_with_statement_is_logged(self, device):
+        calls = mock.MagicMock()
+        for module in (torch.cuda, torch.xpu):
+            calls.reset_mock()
+            with (
+                mock.patch.object(module.streams, "super", calls.base, create=True),
+                mock.patch.object(
+                    torch.autograd._stream_log, "note_switch", calls.note
+                ),
+            ):
+                module.Stream.__enter__(stream := mock.Mock())
+                module.Stream.__exit__(stream, None, None, None)
+            names = [name for name, _, _ in calls.mock_calls if name != "base"]
+            expected = ["note", "base().__enter__", "note", "base().__exit__"]
+            self.assertEqual(names, expected)
+            calls.note.assert_called_with(stream.device, module.current_stream)
 
-        override = {"mode": "reduce-overhead"}
-        with torch._dynamo.config.patch(compiled_autograd_kwargs_override=override):
-            self.assertSameAsEager(job, backend=None)
+    @parametrize("layers", [2, 600])
+    def test_side_stream_with_no_nodes(self, device, layers):
+        streams = CpuStreams() if device == "cpu" else torch.cuda
+        main, side = streams.current_stream(), streams.Stream()
+
+        def gather():  # as FSDP2 does for quantized weights
+            streams.set_stream(side)
+            with torch.no_grad():
+                NoGradient.apply(leaf(device, 1))
+            streams.set_stream(main)
+
+        def job(context):
+            for _ in range(layers):
+                gather()
+            x = leaf(device, 1, 2)
+            y = x.sin()
+            gather()
+            with context:
+                y.cos().sum().backward()
+            return x.grad
+
+        self.assertSameAsEager(job)
+        self.assertLessEqual(len(torch.autograd._stream_log.on_other_streams()), 512)
 
 
 instantiate_device_type_tests(TestStreams, globals(), only_for=("cpu", "cuda"))

@@ -95,6 +95,19 @@ def test_parts_have_each_file_once(machine):
     assert "is not a part" in installed(machine, *options, "3/2").stderr
 
 
+def test_riskiest_file_is_first(machine):
+    name = "test_compiled_autograd_training"
+    write(machine.checkout, {f"test/clients/{name}.py": "def test_it(): pass"})
+    write(machine.checkout, {"test/clients/test_a.py": "def test_it(): pass"})
+    result = installed(machine, "--device", "cpu", "--only", "tests")
+    assert re.findall(r"(\w+)\.py [.x]", result.stdout) == ["test_c", name, "test_a"]
+
+
+def test_run_that_selects_no_test_fails(machine):
+    result = installed(machine, "--device", "cpu", "--only", "tests", "--part", "2/2")
+    assert "no test for cpu was selected" in refusal(result)
+
+
 def test_without_a_gpu(machine):
     assert "torch sees no cuda device" in refusal(installed(machine))
 

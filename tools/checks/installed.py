@@ -38,7 +38,7 @@ def set_up() -> None:
         raise Refusal("the series could not be enabled: see the error above")
 
 
-def commands(args: argparse.Namespace) -> list[list[str]]:
+def commands(args: argparse.Namespace) -> dict[str, list[list[str]]]:
     options = ["--device", args.device, "--part", args.part]
     # Apart, because unittest's assertWarns touches each module that is loaded, and some
     # of transformers 5.17's raise then.
@@ -50,9 +50,8 @@ def commands(args: argparse.Namespace) -> list[list[str]]:
         [f"{series.ROOT}/benchmarks/{name}", *options, *shlex.split(args.benchmark)]
         for name in _BENCHMARKS
     ]
-    return {"tests": tests, "benchmarks": benchmarks, None: tests + benchmarks}[
-        args.only
-    ]
+    kinds = {"tests": tests, "benchmarks": benchmarks}
+    return {args.only: kinds[args.only]} if args.only else kinds
 
 
 def _part(text: str) -> str:
@@ -83,8 +82,15 @@ def main() -> int:
     if subprocess.run([PYTHON, "-c", sees]).returncode:
         raise Refusal(f"torch sees no {args.device} device: pass --device cpu")
     # A failed test does not cost the benchmarks their turn on the machine.
-    statuses = {subprocess.run([PYTHON, *c]).returncode for c in commands(args)}
-    return int(bool(statuses - {0, _NO_TESTS}))
+    statuses = {
+        kind: {subprocess.run([PYTHON, *command]).returncode for command in group}
+        for kind, group in commands(args).items()
+    }
+    if statuses.get("tests") == {_NO_TESTS}:
+        raise Refusal(
+            f"no test for {args.device} was selected: check --part and --pytest"
+        )
+    return int(any(group - {0, _NO_TESTS} for group in statuses.values()))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,12 @@ from torch_patches.errors import reported
 from torch_patches.files import write_all
 
 
-_UNPATCHED = ("pyproject.toml", "test/conftest.py", "test/clients/*.py")
+_UNPATCHED = (
+    "pyproject.toml",
+    "test/conftest.py",
+    "test/clients/*.py",
+    "test/fake_cuda/*.py",
+)
 
 
 def write_tests(folder: Path) -> None:

@@ -7,17 +7,21 @@ not expose its stream to Python, but it does have a sequence number. So it is en
 record the current sequence number whenever the stream is switched.
 """
 
+import bisect
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
 
 _CurrentStream = Callable[[torch.device], torch.Stream]
+_MAX_SPANS = 512
 
-# For each stream that was switched away from, the sequence number that follows the last
-# node created on it.
-_left_at: dict[tuple[torch.Stream, _CurrentStream], int] = {}
+# For each stream that was switched away from, the spans of sequence numbers that were
+# taken on it. Not each of them belongs to a node: Function.apply() always takes one.
+_spans: dict[tuple[torch.Stream, _CurrentStream], deque[tuple[int, int]]] = {}
 
 
 class _Switches(threading.local):
@@ -31,20 +35,31 @@ _switches = _Switches()
 
 def note_switch(device: torch.device, current_stream: _CurrentStream) -> None:
     """To be called before the current stream of `device` is changed."""
-    number = torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
-    if number != _switches.last.get(device, 0):
-        _switches.last[device] = number
-        key = current_stream(device), current_stream
-        _left_at[key] = max(number, _left_at.get(key, 0))
+    start = _switches.last.get(device, 0)
+    stop = torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    if stop != start:
+        _switches.last[device] = stop
+        spans = _spans.setdefault((current_stream(device), current_stream), deque())
+        spans.append((start, stop))
+        if len(spans) > _MAX_SPANS:  # the oldest two become one, with their gap
+            oldest = spans[0] + spans[1]
+            spans[1] = min(oldest), max(oldest)
+            spans.popleft()
 
 
-def first_on_current_streams() -> int:
-    """
-    Returns a sequence number from which on all nodes were created on the streams that
-    are current now.
-    """
-    first = 0
-    for (stream, current_stream), number in _left_at.copy().items():
-        if stream != current_stream(stream.device):
-            first = max(first, number)
-    return first
+def on_other_streams() -> list[tuple[int, int]]:
+    """Returns the spans of the streams that are not current now."""
+    return [
+        span
+        for (stream, current_stream), spans in _spans.copy().items()
+        if stream != current_stream(stream.device)
+        for span in spans.copy()
+    ]
+
+
+def any_within(spans: Iterable[tuple[int, int]], nodes: Iterable[Any]) -> bool:
+    ordered = sorted(node._sequence_nr() for node in nodes)
+    return any(
+        bisect.bisect_left(ordered, start) < bisect.bisect_left(ordered, stop)
+        for start, stop in spans
+    )

@@ -60,6 +60,7 @@ class CompiledAutogradContext:
             supports_cpp_reducer=True,
             has_dynamic_tensors=True,
             traces_side_effects=False,
+            keeps_cuda_graphs=is_default and self._fallback,
         )
 
     def _new_scope(self) -> Scope:

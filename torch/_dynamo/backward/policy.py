@@ -40,6 +40,8 @@ class Policy(NamedTuple):
     has_dynamic_tensors: bool = False
     # Whether Dynamo may trace a hook that changes a Python object, and replay the change.
     traces_side_effects: bool = True
+    # Whether to leave a forward's CUDA graphs to run their own backward.
+    keeps_cuda_graphs: bool = False
 
     def nested(self) -> "Policy":
         """The policy for the backward that a reentrant checkpoint starts."""

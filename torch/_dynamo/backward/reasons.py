@@ -10,12 +10,14 @@ class Kind(enum.Enum):
 
     ERROR = "{subject}: {detail}"
 
-    # Why a hook or a backward function is a step.
+    # Why a node is a step.
     GRAPH_BREAK = "it has a graph break. {detail}"
     RECOMPILES = "it keeps being compiled again"
     EMULATED = "it uses {subject}, which Dynamo only emulates"
     SIDE_EFFECT = "it changes a Python object"
     HANDLER = "it could catch the error of a kernel"
+    NO_META_KERNEL = "it calls {subject}, which has no meta kernel"
+    NOT_INLINED = "it is the backward of a compiled forward, and {subject}"
 
     # Why a backward falls back.
     THREAD = "another thread is in a backward (or was, when this process was forked)"
@@ -40,6 +42,8 @@ class Kind(enum.Enum):
     MIXED_PRECISION = "a DDP with mixed_precision is in use"
     CHANGES_HOOKS = "{subject} adds or removes hooks while the backward runs"
     CURRENT_NODE = "{subject} asks for the current autograd node"
+    DEVICE = "it has a user's code, and tensors on {subject}, not the current device"
+    CUDA_GRAPHS = "its forward ran in a CUDA graph, and has its own for the backward"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from ..graph.order import reachable
 from ..policy import Fallback, Policy
 from ..reasons import Kind, Reason
-from . import acting_hooks, ddp, fallback, history, interrupts, switch
+from . import acting_hooks, cuda_graphs, ddp, fallback, history, interrupts, switch
 from .fallback import NotCompiled
 
 
@@ -165,11 +165,13 @@ class Run:
             self._close()
 
     def _screen(self) -> None:
-        first = _stream_log.first_on_current_streams()
-        if first and any(node._sequence_nr() < first for node in self.nodes):
+        spans = _stream_log.on_other_streams()
+        if spans and _stream_log.any_within(spans, self.nodes):
             raise NotCompiled(Reason(Kind.STREAM))
         if ddp.any_exist():
             ddp.screen(self)
+        if self.policy.keeps_cuda_graphs and cuda_graphs.has_recorded_forward(self):
+            raise NotCompiled(Reason(Kind.CUDA_GRAPHS))
         if self.policy.screens:
             arguments = self.arguments
             fallback.check_modes(arguments.create_graph, arguments.grad_tensors)

@@ -10,6 +10,7 @@ The capture sets these keys in node.meta:
     origin    for a node inlined from an AOTAutograd backward, the id of that
               backward and the node's position in it
     function  for a call of an autograd.Function's backward, the Function's class
+    reason    for a node that is known to be a step, why
     has_grad  for an accumulation, whether the leaf had a .grad
 """
 

@@ -29,6 +29,12 @@ class UndefinedGrads:
             if packed is not None and isinstance(packed[1], (list, tuple)):
                 self._sizes[grad.node] = packed[1]
 
+    def note_size(self, grad: Proxy, size: Sequence[Any]) -> None:
+        """For a result of a compiled forward's step, which is not validated."""
+        source: Any = grad.node.args[0] if grad.node.args else None
+        if isinstance(source, Node) and "reason" in source.meta:
+            self._sizes[grad.node] = size
+
     def note_sum(self, total: Proxy, *terms: Any) -> None:
         """Records the size of a sum of gradients, which is None only if all are."""
         sizes = [self._size(term) for term in terms if term is not None]

@@ -9,7 +9,7 @@ from torch.autograd.variable import _compiled_final_callbacks
 from torch.fx import GraphModule
 
 from ...external_utils import call_hook
-from ..engine import ddp, history, task
+from ..engine import cuda_graphs, ddp, devices, history, task
 from ..engine.acting_hooks import Watch
 from ..engine.fallback import NotCompiled
 from ..engine.run import Run, take_over
@@ -32,13 +32,15 @@ class CapturedBackward:
         record: history.Record | None,
     ) -> None:
         """`inputs_to_move` are the indices of the CPU scalars that belong on the GPU."""
-        self._nan_checker, self._inputs_to_move = nan_checker, inputs_to_move
-        self._record = record
+        self._nan_checker = nan_checker
+        self._gm, self._record = gm, record
+        self._device: torch.device | None = None
         self._compile_context = CompileContext.get()
-        self._programs = ByDtypes(gm, lambda graph: Programs(graph, sizes))
+        self._programs = ByDtypes(gm, lambda g: Programs(g, sizes, inputs_to_move))
 
         graph = gm.graph.nodes
         self._python_calls = list(filter(nodes.is_python, graph))
+        self._has_aot_backward = any("origin" in node.meta for node in graph)
         roles = {node.meta.get("role"): node for node in graph}
         # C++ hooks are valid only during the engine's call.
         self._may_defer = Role.CPP_HOOK not in roles and any(
@@ -57,6 +59,13 @@ class CapturedBackward:
 
     def prepare(self, run: Run, inputs: Sequence[torch.Tensor]) -> None:
         """Called at the end of the capture, with its fake inputs."""
+        if cuda_graphs.has_recorded_forward(run) and (
+            cuda_graphs.reads_seed_on_host(self._gm.graph)
+            or any("reason" in node.meta for node in self._gm.graph.nodes)
+        ):
+            # These have to be recorded as AOTAutograd does it, with nothing in between.
+            raise NotCompiled(Reason(Kind.CUDA_GRAPHS))
+        self._device = devices.needed_by(self._gm, inputs, run.policy)
         programs = self._programs.get(inputs, run.arguments.inputs)
         run.commit()  # an error from compiler_fn must not cause a fallback
         programs.compile_if_whole(run)
@@ -91,15 +100,15 @@ class CapturedBackward:
         inputs, _, _, hooks, _ = args
         if self._nan_checker:
             self._nan_checker.prep_with_inputs(inputs)
-        for i in self._inputs_to_move:
-            inputs[i] = inputs[i].pin_memory().cuda(non_blocking=True)
 
         programs = self._programs.get(inputs, run.arguments.inputs)
         call: Any = run.call_graph
         if self._python_calls:
             call = Watch(run, self._python_calls, hooks).call_graph
-        with compile_context(self._compile_context):
-            result = call(programs, run, waiting, *args)
+        with compile_context(self._compile_context), devices.made_current(self._device):
+            result = cuda_graphs.call(
+                run, self._has_aot_backward, call, programs, run, waiting, *args
+            )
 
         if waiting is not None:
             waiting.check_done()

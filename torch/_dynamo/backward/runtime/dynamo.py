@@ -23,7 +23,7 @@ from torch.fx import Node
 from ... import config
 from ...exc import FailOnRecompileLimitHit, RecompileError, Unsupported, UserError
 from ...resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
-from ..engine import interrupts
+from ..engine import cuda_graphs, interrupts
 from ..engine.run import own_run, Phase, Run
 from ..graph import nodes
 from ..policy import Fallback
@@ -112,7 +112,11 @@ def as_requested(frame: Any, fullgraph: bool) -> Generator[None]:
                 # A hook that adds noise must not change a run's results by being traced.
                 stack.enter_context(torch._inductor.config.patch(fallback_random=True))
             if is_first or is_graph:
+                stack.enter_context(_eager_layouts())
                 stack.enter_context(_bounded_fusions())
+            if cuda_graphs.reads_seed_on_host(request.graph.gm.graph):
+                # Inductor then leaves the seed on the host, and records no CUDA graph.
+                stack.enter_context(torch._inductor.config.patch(graph_partition=False))
             if request.graph.needs_scalar_outputs and (is_first or is_graph):
                 stack.enter_context(_scalar_outputs())
             if is_first:
@@ -220,6 +224,15 @@ def _dynamic_sizes(request: Request) -> Any:
         return settings.patch(dynamic_sources=sources)
     values = [str(size) for size in sorted(set(request.args[1])) if size > 1]
     return settings.patch(dynamic_values=",".join([settings.dynamic_values, *values]))
+
+
+def _eager_layouts() -> Any:
+    """
+    See Note [The strides of a fallback kernel]. The forward has chosen the layout of each
+    saved tensor, so to give convolutions another one would only add copies.
+    """
+    settings: Any = torch._inductor.config
+    return settings.patch(fallback_keeps_strides=True, layout_optimization=False)
 
 
 def _bounded_fusions() -> Any:

@@ -8,12 +8,14 @@ The parts become the lines of one generated function:
     values[0] = None
     [values[7], values[8]] = global_0(inputs, [sizes[0]], [], (), (), run, compiler)
     del inputs
-    global_1(values[4], values[7])
+    args, kwargs = (values[4], values[7]), {}
     values[4] = values[7] = None
+    global_1(*args, **kwargs)
+    del args, kwargs
 
-A value is released at its last use. If that is in a segment, it is released before the
-call, so that the segment can free it while it runs. The values are in a list, and not
-in locals, so that another executor can take over in the middle of a backward.
+A value is released before the call that is its last use, so that the callee can free it
+while it runs. The values are in a list, and not in locals, so that another executor can
+take over in the middle of a backward.
 """
 
 import operator
@@ -98,7 +100,7 @@ class Executor:
         is_whole: bool,
         has_checkpoints: bool,
     ) -> None:
-        self._slots, self.parts = slots, parts
+        self._slots, self.parts, self.is_whole = slots, parts, is_whole
         segments = {
             i: Segment(gm, part, forms, pattern, is_whole)
             for i, part in enumerate(parts)
@@ -198,13 +200,12 @@ class _Writer:
         else:
             fn = getattr(Interpreter(gm, garbage_collect_values=False), node.op)
             args, kwargs = (node.target, node.args, node.kwargs), {}
-        texts = [self._code(arg) for arg in args]
-        if kwargs:
-            pairs = (f"{self._code(k)}: {self._code(v)}" for k, v in kwargs.items())
-            texts.append(f"**{{{', '.join(pairs)}}}")
-        target = f"{self._code(node)} = " if node.users else ""
-        self._lines.append(f"{target}{self._code(fn)}({', '.join(texts)})")
+        pairs = (f"{self._code(k)}: {self._code(v)}" for k, v in kwargs.items())
+        self._lines.append(f"args, kwargs = {self._code(args)}, {{{', '.join(pairs)}}}")
         self._free(frees)
+        target = f"{self._code(node)} = " if node.users else ""
+        self._lines.append(f"{target}{self._code(fn)}(*args, **kwargs)")
+        self._lines.append("del args, kwargs")
 
     def finish(self) -> Callable[..., Any]:
         arguments = "values, sizes, scalars, hooks, packed_data, run, compiler, waiting"

@@ -41,8 +41,10 @@ program_log = getArtifactLogger(__name__, "compiled_autograd")
 class Programs:
     """The programs of one captured graph. There is one Executor for each Plan."""
 
-    def __init__(self, gm: GraphModule, sizes: DynamicSizes) -> None:
-        self._gm, self._sizes = gm, sizes
+    def __init__(
+        self, gm: GraphModule, sizes: DynamicSizes, inputs_to_move: Sequence[int]
+    ) -> None:
+        self._gm, self._sizes, self._inputs_to_move = gm, sizes, inputs_to_move
         self._planner = Planner(gm.graph)
         self._slots = Slots(gm, self._planner.graph)
         # The size pattern that the executors were built for.
@@ -51,7 +53,11 @@ class Programs:
         self._is_reentrant = any(map(is_reentrant_checkpoint, gm.graph.nodes))
         self._first_compiler: CompilerFn | None = None
         # Why each callee is a step, and the compiler with which that was last checked.
-        self._steps: dict[Hashable, Reason] = {}
+        self._steps: dict[Hashable, Reason] = {
+            nodes.callee(n): n.meta["reason"]
+            for n in gm.graph.nodes
+            if "reason" in n.meta
+        }
         self._steps_are_for: CompilerFn | None = None
 
     def compile_if_whole(self, run: Run) -> None:
@@ -59,7 +65,7 @@ class Programs:
         Calls the compiler during the capture, if the graph will not be split. If it
         raises at that point, the autograd graph is left unchanged.
         """
-        may_be_split = any(map(nodes.is_unpack, self._gm.graph.nodes))
+        may_be_split = self._steps or any(map(nodes.is_unpack, self._gm.graph.nodes))
         if not (may_be_split or run.policy.splits_at_graph_breaks or ddp.any_exist()):
             compiler = self._compiler(run)
             plan = self._plan(run, compiler, (), (), None)
@@ -78,6 +84,8 @@ class Programs:
         plan = self._plan(run, compiler, frames, hooks, buckets)
         executor = self._executor(plan, hooks)
 
+        for i in self._inputs_to_move if executor.is_whole else ():
+            inputs[i] = inputs[i].pin_memory().cuda(non_blocking=True)
         values = self._slots.take(inputs)
         done: set[Node] = set()
         while True:

@@ -1,0 +1,53 @@
+"""
+Calls the backward of a compiled forward as a step, where it cannot be inlined.
+
+An inlined backward is only AOTAutograd's graph, with its saved tensors and gradients as
+inputs. Some graphs need more, which CompiledFunction.backward gives them. As a step, the
+backward is still compiled, by the compiler of its forward.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from ..reasons import Kind, Reason
+from . import untraced
+
+
+def why_not_inlined(bw_module: GraphModule, metadata: Any) -> Reason | None:
+    if metadata.num_graphsafe_rng_states:
+        return Reason(Kind.NOT_INLINED, "recomputes random numbers")
+    if metadata.num_tensors_saved_with_no_vc_check:
+        return Reason(Kind.NOT_INLINED, "takes tensors that were set on a ctx")
+    for module in bw_module.modules():
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            # That is an index into a table of the process that traced the graph, which
+            # may have come from a cache. A warm cache is not to change the program.
+            if "kernel_idx" in node.kwargs:
+                return Reason(Kind.NOT_INLINED, "launches a user's kernel")
+            if getattr(node.target, "namespace", None) == "streams":
+                return Reason(Kind.NOT_INLINED, "uses streams")
+    return None
+
+
+class _Context:
+    """The engine has released the real ctx's tensors, and passed them to the graph."""
+
+    def __init__(self, real: Any, saved: list[torch.Tensor]) -> None:
+        self._real, self._saved = real, saved
+
+    @property
+    def saved_tensors(self) -> tuple[torch.Tensor, ...]:
+        return tuple(self._saved)
+
+    def maybe_clear_saved_tensors(self) -> None:
+        self._saved.clear()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+def call_aot_backward(ctx: Any, saved: list[torch.Tensor], grads: list[Any]) -> Any:
+    """Empties both lists, so that the backward frees each tensor at its last use."""
+    return untraced.call(ctx, ctx._forward_cls.backward, _Context(ctx, saved), grads)
