@@ -31,12 +31,12 @@ from measuring import (
     worker,
 )
 from step_figures import Figures, load, Row, save
-from step_workloads import BATCH_SIZE, DEEP, LARGE, SHALLOW, Workload, WORKLOADS
-from transformers.modeling_layers import GradientCheckpointingLayer
+from step_workloads import BLOCKS, DEEP, LARGE, SHALLOW, Workload, WORKLOADS
 
 import torch
 from torch._dynamo import compiled_autograd
 from torch._dynamo.utils import counters
+from torch.utils._pytree import tree_map_only
 
 
 # A run has as many turns as fit in this time, and at least one.
@@ -68,6 +68,7 @@ VARIANTS = {
     "Stock": Variant(around_backward=stock),
     "Series": Variant("on", around_backward=series),
     DYNAMIC: Variant("on", around_backward=functools.partial(series, dynamic=True)),
+    "Series, blocks too": Variant("on", "blocks", series),
     "Series, forward too": Variant("on", "model", series),
 }
 
@@ -79,24 +80,22 @@ class Trainer:
         torch.manual_seed(0)
         self.variant, self.device = variant, torch.device(device)
         self.model = self.forward = workload.make().to(device).train()
-        self.batches = [
-            torch.randint(self.model.config.vocab_size, (BATCH_SIZE, n)).to(device)
-            for n in workload.lengths
-        ]
+        batches = [workload.batch(self.model, n) for n in workload.lengths]
+        self.batches = tree_map_only(torch.Tensor, lambda t: t.to(device), batches)
         if variant.compiles == "model":
             self.forward = torch.compile(self.model)
         elif variant.compiles == "blocks":
             for module in self.model.modules():
-                if isinstance(module, GradientCheckpointingLayer):
+                if isinstance(module, BLOCKS):
                     module.compile()
 
     def step(self, index: int) -> tuple[float, float]:
         """Gives the seconds of the whole step, and of its backward."""
-        tokens = self.batches[index % len(self.batches)]
+        batch = self.batches[index % len(self.batches)]
         self.model.zero_grad()
         torch.manual_seed(index)
         start = clock(self.device)
-        loss = self.forward(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss = self.forward(**batch)["loss"]
         middle = clock(self.device)
         with self.variant.around_backward():
             loss.backward()

@@ -1,4 +1,4 @@
-"""The language models of step_speed.py, and the batches that they train on."""
+"""The models of step_speed.py, and the batches that they train on."""
 
 import dataclasses
 import functools
@@ -6,7 +6,16 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    ResNetConfig,
+    ResNetForImageClassification,
+)
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.resnet.modeling_resnet import ResNetBasicLayer
 from transformers.utils.logging import disable_progress_bar
 
 import torch
@@ -67,12 +76,65 @@ def distilgpt2() -> GPT2LMHeadModel:
     return GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
 
 
+def resnet18() -> nn.Module:
+    config = ResNetConfig(
+        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
+    )
+    return ResNetForImageClassification(config)
+
+
+class MessagePassing(nn.Module):
+    """Each node adds up gated messages from its neighbours."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.project, self.norm = nn.Linear(width, 3 * width), nn.LayerNorm(width)
+
+    def forward(self, x: Tensor, edges: Tensor) -> Tensor:
+        query, key, value = self.project(x).chunk(3, dim=1)
+        source, target = edges
+        messages = (query[target] + key[source]).sigmoid() * value[source]
+        return self.norm(x.index_add(0, target, messages.to(x.dtype))).relu()
+
+
+class GraphNetwork(nn.Module):
+    def __init__(self, depth: int = 6, width: int = 64) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(MessagePassing(width) for _ in range(depth))
+
+    def forward(self, x: Tensor, edges: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        for layer in self.layers:
+            x = layer(x, edges)
+        return {"loss": nn.functional.cross_entropy(x, labels)}
+
+
+# The modules that are compiled one by one, in the variants that compile each block
+BLOCKS = GradientCheckpointingLayer, ResNetBasicLayer, MessagePassing
+
+
+def tokens(model: Any, length: int) -> dict[str, Any]:
+    ids = torch.randint(model.config.vocab_size, (BATCH_SIZE, length))
+    return {"input_ids": ids, "labels": ids, "use_cache": False}
+
+
+def images(model: Any, side: int) -> dict[str, Any]:
+    labels = torch.randint(model.config.num_labels, (8,))
+    return {"pixel_values": torch.randn(8, 3, side, side), "labels": labels}
+
+
+def graph(model: Any, nodes: int) -> dict[str, Any]:
+    edges, labels = torch.randint(nodes, (2, 8 * nodes)), torch.randint(64, (nodes,))
+    return {"x": torch.randn(nodes, 64), "edges": edges, "labels": labels}
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
     make: Callable[[], Any]
     # There is one batch of each.
     lengths: tuple[int, ...] = (32,)
     has_dropout: bool = False
+    # Takes the model and a length, and gives the model's arguments.
+    batch: Callable[[Any, int], dict[str, Any]] = tokens
 
 
 SHALLOW, DEEP = "Llama, 4 layers", "Llama, 32 layers"
@@ -82,6 +144,8 @@ WORKLOADS = {
     LARGE: Workload(large_llama, (2048,)),
     "distilgpt2": Workload(distilgpt2, (64,), has_dropout=True),
     "distilgpt2, varying lengths": Workload(distilgpt2, (48, 32, 40), has_dropout=True),
+    "ResNet-18": Workload(resnet18, (64,), batch=images),
+    "Graph network": Workload(GraphNetwork, (1024,), batch=graph),
     SHALLOW: Workload(functools.partial(llama, 4)),
     f"{SHALLOW}, graph breaks": Workload(functools.partial(llama_with_graph_breaks, 4)),
     DEEP: Workload(functools.partial(llama, 32)),

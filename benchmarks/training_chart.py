@@ -23,6 +23,7 @@ STYLES = {
     "Stock": ("Stock compiled autograd", "#6b7785"),
     "Series": ("With the series", "#ee4c2c"),
     "Series, dynamic=True": ("With the series, dynamic=True", "#f0a030"),
+    "Series, blocks too": ("With the series and compiled blocks", "#b05fa8"),
     "Series, forward too": ("With the series and torch.compile", "#96230f"),
 }
 

@@ -54,8 +54,8 @@ def cudnn_batch_norm(length):
 
 
 def lstm_cell(length):
-    x = tensor(length, 32)
-    return x, aten._thnn_fused_lstm_cell(x, x * 2, tensor(length, 8))[0]
+    x, biases = tensor(length, 32), (tensor(32), tensor(32))
+    return x, aten._thnn_fused_lstm_cell(x, x * 2, tensor(length, 8), *biases)[0]
 
 
 def layer_norm(length):

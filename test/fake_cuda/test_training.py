@@ -110,13 +110,15 @@ class TestTraining(FakeCudaTestCase):
         self.assertCompiled(*((4, 4) if reentrant else (2, 6)))
 
     def test_compiled_checkpoint_with_dropout(self):
+        def attend(x):
+            flash = torch.ops.aten._scaled_dot_product_flash_attention
+            return F.dropout(flash(x, x, x, 0.1)[0].sin()).sin()
+
         @torch.compile(backend="fake_inductor", fullgraph=True)
         def forward(x):
-            return checkpoint(
-                lambda x: F.dropout(x.sin()).sin(), x, use_reentrant=False
-            )
+            return checkpoint(attend, x, use_reentrant=False)
 
-        x = tensor(4, 8)
+        x = tensor(2, 2, 16, 16, dtype=torch.bfloat16)
         for _ in range(3):
             x.grad, loss = None, forward(x.cos()).cos().sum()
             with torch.compiler.compiled_autograd():

@@ -95,6 +95,27 @@ class TestKernels(CompiledAutogradTestCase):
             self.assertSameAsEager(job, fullgraph=fullgraph)
         self.assertEqual(counters["stats"]["unique_graphs"], 2)
 
+    @onlyCPU
+    def test_kernel_that_needs_concrete_sizes(self, device):
+        def backward(x, grid, grad):
+            if isinstance(x.shape[0], torch.SymInt):
+                raise RuntimeError("Expected IntList but got GenericList")
+            return grad * x, torch.ones_like(grid)
+
+        def job(context):
+            for batch in (2, 4, 5):
+                x = torch.randn(batch, 3, 3, 3, requires_grad=True)
+                y = aten.cudnn_grid_sampler(x.cos(), torch.zeros(batch, 3, 3, 2))
+                with context:
+                    y.sin().sum().backward()
+            return x.grad
+
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("cudnn_grid_sampler", lambda x, grid: x * 2, "CPU")
+            for key in ("CPU", "Meta"):
+                library.impl("cudnn_grid_sampler_backward", backward, key)
+            self.assertSameAsEager(job, fullgraph=True)
+
 
 instantiate_device_type_tests(TestKernels, globals(), only_for=("cpu", "cuda"))
 

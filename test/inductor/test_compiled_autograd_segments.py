@@ -1,5 +1,6 @@
 # Owner(s): ["module: compiled autograd"]
 
+import gc
 import re
 import weakref
 
@@ -200,6 +201,23 @@ segment       ExpBackward0, call_accumulate_grad
 
         self.assertSameAsEager(training(device, 2, nonreentrant), backend)
         self.assertEqual({a and a.fwd for a in annotations}, {False})
+
+    def test_function_of_one_call_is_not_kept(self, device):
+        def scaled(x, factor):
+            class Scale(torch.autograd.Function):
+                forward = staticmethod(lambda ctx, x: x * factor)
+                backward = staticmethod(lambda ctx, grad: grad * factor)
+
+            return Scale.apply(x)
+
+        x, factor = leaf(device, 1, 2), torch.full((), 3.0, device=device)
+        with torch.compiler.compiled_autograd(lambda gm: gm):
+            scaled(x, factor).sum().backward()
+        self.assertEqual(x.grad.tolist(), [3, 3])
+        reference = weakref.ref(factor)
+        del factor
+        gc.collect()
+        self.assertIsNone(reference())
 
 
 instantiate_device_type_tests(TestSegments, globals(), only_for=("cpu", "cuda"))

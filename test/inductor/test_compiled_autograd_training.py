@@ -41,7 +41,7 @@ class TestTraining(CompiledAutogradTestCase):
                 y.sin().sum().backward()
             return grads(rnn)
 
-        self.assertSameAsEager(job, backend=None)
+        self.assertSameAsEager(job, backend=None, check=True)
 
     @onlyCUDA
     @parametrize("checkpointed", [False, True])
@@ -64,7 +64,7 @@ class TestTraining(CompiledAutogradTestCase):
             return results
 
         self.precision = 0.05  # the kernels add in no fixed order
-        self.assertSameAsEager(job, backend=None)
+        self.assertSameAsEager(job, backend=None, check=True)
 
     def test_grad_scaler(self, device):
         device_type = torch.device(device).type
@@ -87,7 +87,7 @@ class TestTraining(CompiledAutogradTestCase):
             return list(model.parameters())
 
         self.precision = 1e-3
-        self.assertSameAsEager(job, backend=None)
+        self.assertSameAsEager(job, backend=None, check=True)
 
     @parametrize("checkpointed", [False, True])
     def test_offload(self, device, checkpointed):
@@ -128,7 +128,7 @@ class TestOneRank(CompiledAutogradTestCase):
             return grads(model)
 
         self.join(device)
-        self.assertSameAsEager(job, backend=None)
+        self.assertSameAsEager(job, backend=None, check=True)
 
     def test_fsdp2(self, device):
         from torch.distributed.fsdp import fully_shard

@@ -6,5 +6,5 @@ The Python side of compiled autograd, around the capture in compiled_autograd.py
                   capture -> graph: put it right -> plan: cut it into a program
 
 The modules beside these four packages say whether a backward is compiled (scope), how it
-is treated (policy), and why a part of it is not compiled (reasons).
+is treated (policy), why a part of it is not compiled (reasons), and what was done (report).
 """

@@ -29,13 +29,15 @@ class CompiledAutogradContext:
         dynamic: bool | None,
         regional: bool | None = False,
         fallback: bool = True,
+        check: bool = False,
     ) -> None:
         if compiler_fn is not None and not callable(compiler_fn):
             raise TypeError(
                 f"compiler_fn must be callable, got {compiler_fn!r}. To name a backend, "
                 "pass torch.compile(backend=...), and to turn it off, enabled=False."
             )
-        for name, flag in (("enabled", enabled), ("fallback", fallback)):
+        flags = {"enabled": enabled, "fallback": fallback, "check": check}
+        for name, flag in flags.items():
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be a bool, got {flag!r}")
         for name, value in (("dynamic", dynamic), ("regional", regional)):
@@ -43,7 +45,7 @@ class CompiledAutogradContext:
                 raise TypeError(f"{name} must be a bool or None, got {value!r}")
         self._compiler_fn, self._enabled, self._dynamic = compiler_fn, enabled, dynamic
         self._regional = regional
-        self._fallback = fallback
+        self._fallback, self._check = fallback, check
 
     def _policy(self) -> Policy:
         compiler_fn, dynamic = self._compiler_fn, self._dynamic
@@ -61,6 +63,8 @@ class CompiledAutogradContext:
             has_dynamic_tensors=True,
             traces_side_effects=False,
             keeps_cuda_graphs=is_default and self._fallback,
+            may_pass=is_default and self._regional is None,
+            checks=self._check,
         )
 
     def _new_scope(self) -> Scope:

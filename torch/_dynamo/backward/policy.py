@@ -42,6 +42,10 @@ class Policy(NamedTuple):
     traces_side_effects: bool = True
     # Whether to leave a forward's CUDA graphs to run their own backward.
     keeps_cuda_graphs: bool = False
+    # Whether to leave a model that is compiled whole to its own backward, if that is best.
+    may_pass: bool = False
+    # See Note [Checking a compiled segment]
+    checks: bool = False
 
     def nested(self) -> "Policy":
         """The policy for the backward that a reentrant checkpoint starts."""

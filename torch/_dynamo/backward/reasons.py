@@ -10,12 +10,15 @@ class Kind(enum.Enum):
 
     ERROR = "{subject}: {detail}"
 
+    OWN_BACKWARD = "its forward is compiled whole, and has a compiled backward already"
+
     # Why a node is a step.
     GRAPH_BREAK = "it has a graph break. {detail}"
     RECOMPILES = "it keeps being compiled again"
     EMULATED = "it uses {subject}, which Dynamo only emulates"
     SIDE_EFFECT = "it changes a Python object"
     HANDLER = "it could catch the error of a kernel"
+    SYMBOLIC_SIZES = "its formula does not support sizes that vary"
     NO_META_KERNEL = "it calls {subject}, which has no meta kernel"
     NOT_INLINED = "it is the backward of a compiled forward, and {subject}"
 
@@ -29,12 +32,18 @@ class Kind(enum.Enum):
     FORWARD_AD = "it is inside a level of forward-mode AD"
     BATCHED = "its gradients are batched, as with vectorize=True"
     LAYOUT = "Dynamo cannot take a {subject} tensor"
-    CAPTURE_LIMIT = "it was captured too often ({subject}). This time, {detail}"
-    TOTAL_LIMIT = "too many backwards have been captured ({subject})"
-    NEVER_AGAIN = (
-        "too many captured graphs never came again ({subject}), so a new one waits "
-        "until it does\n{detail}"
+    BUDGET_SPENT = (
+        "earlier graphs kept changing, so this one has to recur before it is captured "
+        "({subject})"
     )
+    OVER_BUDGET = (
+        "its graph keeps changing, so a new one has to recur before it is captured "
+        "({subject}). This time, {detail}"
+    )
+    MISMATCH = (
+        "check=True found that the compiled code for {subject} gives other results"
+    )
+    TOTAL_LIMIT = "too many backwards have been captured ({subject})"
     CPP_BESIDE_PYTHON = (
         "it has both a Python hook or backward function and the C++ function "
         "{subject}, whose final callbacks would be lost"

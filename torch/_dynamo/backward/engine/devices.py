@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from ..graph.nodes import is_python, Role
+from ..graph.nodes import is_foreign
 from ..policy import Policy
 from ..reasons import Kind, Reason
 from .fallback import NotCompiled
@@ -25,7 +25,7 @@ def needed_by(
     """Returns the device that has to be current, if any. Raises if that is in doubt."""
     devices = {t.device for t in inputs if t.device.type in ("cuda", "xpu")}
     graphs = (m.graph for m in gm.modules() if isinstance(m, GraphModule))
-    if not devices or not any(_is_foreign(n) for g in graphs for n in g.nodes):
+    if not devices or not any(is_foreign(n) for g in graphs for n in g.nodes):
         return None
     others = sorted(str(device) for device in devices if not _is_current(device))
     if len(devices) > 1 or (others and policy.screens):
@@ -42,13 +42,3 @@ def made_current(device: torch.device | None) -> Any:
 def _is_current(device: torch.device) -> bool:
     module = getattr(torch, device.type)
     return device.index == (module.current_device() if module.is_initialized() else 0)
-
-
-def _is_foreign(node: Node) -> bool:
-    """Whether the node may run code that is not PyTorch's."""
-    if is_python(node) or node.meta.get("role") in (Role.OPAQUE_FORMULA, Role.CPP_HOOK):
-        return True
-    return getattr(node.target, "is_custom_function", False) or any(
-        isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prims")
-        for op in (node.target, *node.args[:1])  # a HOP takes its op as an argument
-    )

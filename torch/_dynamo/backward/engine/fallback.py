@@ -87,15 +87,21 @@ def user_frame() -> tuple[int, str]:
     return level, f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def report(reasons: Sequence[Reason]) -> None:
+def user_line() -> tuple[str, int]:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def report(reasons: Sequence[Reason], line: tuple[str, int]) -> None:
     """Counts, logs and warns. Called once for each backward that fell back."""
     counters["compiled_autograd"]["fallbacks"] += 1
-    level, line = user_frame()
     for reason in dict.fromkeys(reasons):
-        graph_break_log.debug("The backward at %s fell back: %s", line, reason)
+        graph_break_log.debug("The backward at %s:%d fell back: %s", *line, reason)
         if reason not in _warned:
             _warned.add(reason)
             warnings.warn(
                 f"Compiled autograd ran a backward, or a part of it, eagerly: {reason}",
-                stacklevel=level,
+                stacklevel=user_frame()[0],
             )

@@ -8,6 +8,7 @@ Run._close() is idempotent, and is called twice.
 import enum
 import functools
 import itertools
+import logging
 import os
 import traceback
 from collections.abc import Callable, Sequence
@@ -16,14 +17,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
+from torch._logging import getArtifactLogger
 from torch.autograd import _stream_log
 from torch.utils.checkpoint import CheckpointFunction
 
+from .. import report
 from ..graph.order import reachable
 from ..policy import Fallback, Policy
 from ..reasons import Kind, Reason
-from . import acting_hooks, cuda_graphs, ddp, fallback, history, interrupts, switch
+from . import acting_hooks, budget, cuda_graphs, ddp, fallback, interrupts, switch
 from .fallback import NotCompiled
+from .own_backward import does_all_the_work
+from .stopwatch import Stopwatch
+
+
+recompiles_log = getArtifactLogger(__name__, "recompiles")
 
 
 class Arguments(NamedTuple):
@@ -67,8 +75,8 @@ class Run:
     phase = Phase.LOOKUP
     # The name of the autograd node that is being captured.
     _capturing = ""
-    # If it missed the engine's cache, the earlier captures of its graph.
-    record: history.Record | None = None
+    # Its entry in the budget, if it missed the engine's cache.
+    capture: budget.Capture | None = None
     # Work that has to wait until the C++ engine has returned.
     _deferred: Callable[[], None] | None = None
     # The autograd.Function whose backward is running untraced.
@@ -86,6 +94,12 @@ class Run:
         self.outer = own_run()
         # Identifies the outermost backward. A nested one shares its id.
         self.id: int = next(_ids) if self.outer is None else self.outer.id
+        # The file and the line in the user's code that started the outermost backward.
+        self.line: tuple[str, int] = (
+            fallback.user_line() if self.outer is None else self.outer.line
+        )
+        self.row = report.row_of(self.line)
+        self.row.backwards += self.outer is None
         # Why it is not compiled in full. See Note [Fallback in a compiled backward].
         self.reasons: list[Reason] = [] if self.outer is None else self.outer.reasons
         # The item of `hooks` for each step that has begun.
@@ -98,24 +112,39 @@ class Run:
     def nodes(self) -> list[Any]:
         return reachable(self.arguments.tensors)
 
+    @functools.cached_property
+    def request(self) -> budget.Request:
+        return budget.Request(self)
+
+    @functools.cached_property
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.row) if self.outer is None else self.outer.stopwatch
+
     def execute(self) -> Any:
         result, is_done = None, False
         try:
-            result, is_done = self._run_compiled(), True
+            if reason := budget.reason_to_skip(self):
+                self.reasons.append(reason)
+            elif self.policy.may_pass and does_all_the_work(self.arguments.tensors):
+                self.row.note("Not needed", [Reason(Kind.OWN_BACKWARD)])
+            else:
+                result, is_done = self._run_compiled(), True
         except interrupts.Interrupted as e:
             raise e.error from e.error.__cause__
         except Exception as e:
             if not self._may_fall_back_after(e):
                 raise
             self.reasons.append(fallback.reason_for(e, self._capturing))
-            if self.record is not None:
-                self.record.reason = self.reasons[-1]
+            if self.capture is not None:
+                self.capture.account.failure = self.reasons[-1]
         if not is_done:
             # On this thread, so that its hooks see the scope, whatever their device.
             with torch.autograd.set_multithreading_enabled(False):
                 result = switch.run_eagerly(self.engine, *self._args, **self._kwargs)
         if self.reasons and self.outer is None:
-            fallback.report(self.reasons)
+            self.row.fallbacks += 1
+            self.row.note("Fell back", self.reasons)
+            fallback.report(self.reasons, self.line)
         return result
 
     def _may_fall_back_after(self, error: Exception) -> bool:
@@ -175,8 +204,7 @@ class Run:
         if self.policy.screens:
             arguments = self.arguments
             fallback.check_modes(arguments.create_graph, arguments.grad_tensors)
-            if history.wants_early_check():
-                history.check_early(self.nodes, self.id)
+            budget.screen(self)
 
     def _is_alone(self) -> bool:
         """Whether no other thread can be about to read the switch."""
@@ -197,6 +225,8 @@ class Run:
         if _run is self:
             _run = self.outer
         self._deferred = None
+        if self._has_missed:
+            self.stopwatch.stop()
         torch._C._set_multithreading_enabled(self._multithreading)
         set_eval_frame(self.caller_callback)
         interrupts.release()
@@ -208,11 +238,20 @@ class Run:
         interrupts.hold()
         if not self._has_missed:
             self._has_missed = True
-            if self.policy.screens or history.is_logged():
-                self.record = history.admit(self.nodes, self.id, self.policy.screens)
+            if self.policy.screens:
+                self.request.decide(has_missed=True)
+            if self.policy.screens or recompiles_log.isEnabledFor(logging.DEBUG):
+                self.capture = self.request.charge()
+                if change := self.capture.change:
+                    text = "Capturing the backward at %s:%d again: %s"
+                    recompiles_log.debug(text, *self.line, change)
+                    if self.row.captures:
+                        self.row.note("Captured again", [change])
             if self._can_preview() and not self._is_preview:
                 raise _Again
         self.phase = Phase.CAPTURE
+        self.row.captures += 1
+        self.stopwatch.start()
 
     def between_nodes(self) -> None:
         """Called where the engine has restored the tensors that it swapped."""
@@ -228,6 +267,8 @@ class Run:
     def commit(self) -> None:
         """From here on, an error is raised and does not cause a fallback."""
         self.phase = Phase.COMMITTED
+        if self._has_missed:
+            self.stopwatch.stop()
         interrupts.release()
 
     def receive_graph(self, hooks: Sequence[Any], packed: Sequence[Any]) -> None:
@@ -328,7 +369,8 @@ def reset() -> None:
             )
         switch.reset()
         fallback.reset()
-        history.reset()
+        budget.reset()
+        report.reset()
         acting_hooks.reset()
 
 

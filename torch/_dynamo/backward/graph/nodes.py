@@ -9,7 +9,7 @@ The capture sets these keys in node.meta:
     name      for a call of a C++ autograd node, its name
     origin    for a node inlined from an AOTAutograd backward, the id of that
               backward and the node's position in it
-    function  for a call of an autograd.Function's backward, the Function's class
+    function  for a call of an autograd.Function's backward, the Function's class_key()
     reason    for a node that is known to be a step, why
     has_grad  for an accumulation, whether the leaf had a .grad
 """
@@ -19,10 +19,11 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Hashable
-from types import CodeType
+from types import BuiltinFunctionType, CodeType
 from typing import Any, NamedTuple
 
 import torch
+from torch._ops import OperatorBase
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -32,6 +33,17 @@ from ...external_utils import (
     call_hook,
     materialize_grad,
 )
+
+
+aten = torch.ops.aten
+_INDEXING_OPS = {
+    aten.select,
+    aten.select_backward,
+    aten.select_scatter,
+    aten.slice,
+    aten.slice_backward,
+    aten.slice_scatter,
+}
 
 
 class Role(enum.Enum):
@@ -74,6 +86,16 @@ def hook_index(node: Node) -> int:
     return next(s.args[1] for s in node.all_input_nodes if argument_of(s) == "hooks")  # type: ignore[return-value]
 
 
+def is_foreign(node: Node) -> bool:
+    """Whether the node may run code that is not PyTorch's."""
+    if is_python(node) or node.meta.get("role") in (Role.OPAQUE_FORMULA, Role.CPP_HOOK):
+        return True
+    return getattr(node.target, "is_custom_function", False) or any(
+        isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prims")
+        for op in (node.target, *node.args[:1])  # a HOP takes its op as an argument
+    )
+
+
 def is_bookkeeping(node: Node) -> bool:
     is_read = node.target in (operator.getitem, getattr)
     return is_read or node.meta.get("role") is Role.VALIDATION
@@ -91,6 +113,12 @@ def is_formula(node: Node) -> bool:
     )
 
 
+def reads_data(node: Node) -> bool:
+    """Whether a size or a number that the node returns depends on a tensor's values."""
+    tags = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
+    return any(tag in getattr(node.target, "tags", ()) for tag in tags)
+
+
 def function_of(item: Any) -> Any:
     """Returns the user's function behind an item of `hooks`, which may be a ctx."""
     if isinstance(item, torch._C._FunctionBase):
@@ -104,8 +132,9 @@ def _code(fn: Any) -> Hashable:
     return getattr(fn, "__code__", type(fn))
 
 
-def _class_key(function: Any) -> Hashable:
-    # The class object is not a good key, as it may be defined anew for each call.
+def class_key(function: Any) -> Hashable:
+    # The class object is not a good key, as it may be defined anew for each call, with
+    # a closure that holds tensors.
     # The code alone is not either, as all custom ops share one backward.
     return function.__qualname__, _code(function.backward)
 
@@ -113,15 +142,13 @@ def _class_key(function: Any) -> Hashable:
 def code_of(item: Any) -> Hashable:
     """Returns a key that is equal for items of `hooks` that run the same code."""
     if isinstance(item, torch._C._FunctionBase):
-        return _class_key(item._forward_cls)  # type: ignore[attr-defined]
+        return class_key(item._forward_cls)  # type: ignore[attr-defined]
     return _code(item)
 
 
 def callee(node: Node) -> Hashable:
     """Returns a key that is equal for nodes that run the same code, hooks aside."""
-    if (function := node.meta.get("function")) is not None:
-        return _class_key(function)
-    return node.meta.get("origin", node.target)
+    return node.meta.get("function") or node.meta.get("origin", node.target)
 
 
 def name_of(item: Any) -> str:
@@ -142,6 +169,12 @@ def label(node: Node, hooks: Any = ()) -> str:
     return node.meta.get("name") or getattr(node.target, "__name__", str(node.target))
 
 
+def _is_indexing(node: Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target.overloadpacket in _INDEXING_OPS
+    return node.meta.get("name") in ("SelectBackward0", "SliceBackward0")
+
+
 def map_operands(
     node: Node, on_value: Callable[[Node], Any], on_size: Callable[[int | Node], Any]
 ) -> Any:
@@ -158,7 +191,7 @@ def map_operands(
         return on_size(arg) if argument_of(arg) == "sizes" else on_value(arg)
 
     is_builtin = node.meta.get("role") in (Role.FORMULA, Role.VALIDATION)
-    if not (is_builtin or node.target is materialize_grad):
+    if not (is_builtin or node.target is materialize_grad or _is_indexing(node)):
         return map_arg((node.args, node.kwargs), on_node)
 
     def visit(arg: Any, in_record: bool = False) -> Any:
@@ -170,7 +203,7 @@ def map_operands(
             return tuple(visit(item, True) for item in arg)
         return on_size(arg) if type(arg) is int and not in_record else arg
 
-    return tuple(map(visit, node.args)), {}
+    return tuple(map(visit, node.args)), map_arg(node.kwargs, on_node)
 
 
 class Form(NamedTuple):
@@ -178,6 +211,8 @@ class Form(NamedTuple):
     key: Hashable
     operands: list[Node]
     sizes: list[int | Node]
+    # Whether it puts a gradient into a part of a tensor, which its sizes then locate.
+    is_indexing: bool
 
 
 def form_of(node: Node) -> Form:
@@ -191,4 +226,7 @@ def form_of(node: Node) -> Form:
     if node.target is call_accumulate_grad:
         # Leave out the old .grad, so that a block repeats whether it has one or not.
         rest = rest[0][-2:]
-    return Form((callee(node), repr(rest)), operands, sizes)
+    # An op is the same wherever it was inlined, but a closure is known only by its place.
+    is_op = isinstance(node.target, (OperatorBase, BuiltinFunctionType))
+    key = node.target if is_op else callee(node)
+    return Form((key, repr(rest)), operands, sizes, _is_indexing(node))

@@ -1,11 +1,12 @@
 """Chooses where to split a backward graph between the repeats of a block."""
 
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
 from torch.fx import Node
 
-from ..graph.nodes import Form, is_formula
+from ..graph.nodes import Form, is_formula, reads_data
 from .repeats import longest_repeat, Repeat
 
 
@@ -32,8 +33,7 @@ def between_repeats(
     means that `nodes` is the whole backward. With `always`, its longest repeat is then
     used however small it is, because the user asked for a split.
     """
-    by_call = itertools.groupby(nodes, lambda node: node.meta["call"])
-    calls = [list(call) for _, call in by_call]
+    calls = _calls(nodes)
     tokens = [_token(call, forms) for call in calls]
     formulas = [0, *itertools.accumulate(sum(map(is_formula, c)) for c in calls)]
     crossing = _values_crossing(calls)
@@ -62,11 +62,31 @@ def between_repeats(
     return [calls[i][0] for i in sorted(set(cuts)) if 0 < i < len(calls)]
 
 
+def _calls(nodes: Sequence[Node]) -> list[list[Node]]:
+    """
+    Groups the nodes that no split may come between. A compiled forward that is called
+    once may hold all the blocks of a model, so there each op starts a group.
+    """
+    calls = [list(c) for _, c in itertools.groupby(nodes, lambda n: n.meta["call"])]
+    functions = [{n.meta["origin"][0] for n in c if "origin" in n.meta} for c in calls]
+    counts = Counter(itertools.chain.from_iterable(functions))
+    groups: list[list[Node]] = []
+    for call, ids in zip(calls, functions):
+        # A size that depends on data would be a constant of the next segment.
+        is_open = all(counts[i] == 1 for i in ids) and not any(map(reads_data, call))
+        for i, node in enumerate(call):
+            if i == 0 or (is_open and "origin" in node.meta and is_formula(node)):
+                groups.append([])
+            groups[-1].append(node)
+    return groups
+
+
 def _token(call: list[Node], forms: Mapping[Node, Form]) -> Hashable:
-    return tuple(
-        (forms[node].key, *(s if type(s) is int else None for s in forms[node].sizes))
-        for node in call
-    )
+    token: list[Hashable] = []
+    for form in map(forms.__getitem__, call):
+        sizes = () if form.is_indexing else form.sizes
+        token += form.key, *(size if type(size) is int else None for size in sizes)
+    return tuple(token)
 
 
 def _values_crossing(calls: list[list[Node]]) -> list[int]:

@@ -51,11 +51,12 @@ def frames_of(packed: Sequence[Any]) -> Frames:
 
 
 def is_reentrant_checkpoint(node: Node) -> bool:
-    return node.meta.get("function") is CheckpointFunction
+    return node.meta.get("function") == fx.class_key(CheckpointFunction)
 
 
 def _is_always_a_step(node: Node) -> bool:
-    return node.meta.get("function") in (CheckpointFunction, _DDPSink)
+    functions = CheckpointFunction, _DDPSink
+    return node.meta.get("function") in map(fx.class_key, functions)
 
 
 def callee(node: Node, hooks: Sequence[Any]) -> Hashable:

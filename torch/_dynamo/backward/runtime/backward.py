@@ -9,7 +9,7 @@ from torch.autograd.variable import _compiled_final_callbacks
 from torch.fx import GraphModule
 
 from ...external_utils import call_hook
-from ..engine import cuda_graphs, ddp, devices, history, task
+from ..engine import budget, cuda_graphs, ddp, devices, task
 from ..engine.acting_hooks import Watch
 from ..engine.fallback import NotCompiled
 from ..engine.run import Run, take_over
@@ -29,11 +29,11 @@ class CapturedBackward:
         sizes: DynamicSizes,
         nan_checker: Any,
         inputs_to_move: Sequence[int],
-        record: history.Record | None,
+        capture: budget.Capture | None,
     ) -> None:
         """`inputs_to_move` are the indices of the CPU scalars that belong on the GPU."""
         self._nan_checker = nan_checker
-        self._gm, self._record = gm, record
+        self._gm, self._capture = gm, capture
         self._device: torch.device | None = None
         self._compile_context = CompileContext.get()
         self._programs = ByDtypes(gm, lambda g: Programs(g, sizes, inputs_to_move))
@@ -75,8 +75,8 @@ class CapturedBackward:
         run = take_over()
         *_, hooks, packed = args
         run.receive_graph(hooks, packed)
-        if self._record is not None:
-            self._record.note_run(run.id)
+        if self._capture is not None:
+            budget.repay(self._capture, run)
         waiting = ddp.waiting_in(run, self._may_have_task)
         if self._may_defer and task.can_defer(run):
             task.defer(run, self._run_with_callbacks, run, waiting, *args)

@@ -16,12 +16,16 @@ from ...eval_frame import OptimizedModule
 from ...utils import get_optimize_ddp_mode
 from ..engine import interrupts
 from ..engine.fallback import NotCompiled
-from ..engine.run import Run
-from ..graph.nodes import argument_of, is_python
+from ..engine.run import Run, take_over
+from ..graph.nodes import argument_of, is_formula, is_python, label
 from ..graph.subgraphs import needs_scalar_outputs
 from ..policy import CompilerFn, Fallback
-from ..reasons import Reason
-from .dynamo import Failed, Request
+from ..reasons import Kind, Reason
+from . import check
+from .dynamo import Failed, Request, Unchecked
+
+
+_CHECKS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +72,9 @@ class Version:
     may_split: bool = True
     # Why Dynamo could not compile it, if it has tried and failed.
     failure: Reason | None = None
+    # How many more of its calls check=True compares. The first is slow, and so tells
+    # little about the speed.
+    checks_left: int = _CHECKS
 
 
 class CompiledGraph:
@@ -76,8 +83,9 @@ class CompiledGraph:
     by the autograd graph alone, and would keep only the result of the first.
     """
 
-    def __init__(self, gm: GraphModule, is_whole: bool) -> None:
-        self.gm, self.is_whole = gm, is_whole
+    def __init__(self, gm: GraphModule, is_whole: bool, indices: set[int]) -> None:
+        """`indices` says which of its `sizes` are indices, and so no tensor's size."""
+        self.gm, self.is_whole, self.indices = gm, is_whole, indices
         # Dynamo cannot trace the stub that a lazy subgraph has for a forward, and making a
         # GraphModule puts the stubs of its subgraphs back.
         for module in gm.modules():
@@ -91,7 +99,7 @@ class CompiledGraph:
         for version in self._versions:
             if version.compiler_fn == compiler_fn:
                 return version
-        with interrupts.passed_through():
+        with interrupts.passed_through(), take_over().stopwatch.running():
             self._versions.append(Version(compiler_fn, self._compile(compiler_fn)))
         return self._versions[-1]
 
@@ -104,7 +112,8 @@ class CompiledGraph:
         failure = version.failure
         if failure is None or not may_fall_back:
             try:
-                return Request(run, self, version, has_checkpoints, args).call()
+                request = Request(run, self, version, has_checkpoints, args)
+                return self._checked(request) if run.policy.checks else request.call()
             except Failed as e:
                 failure, will_raise = e.reason, e.will_raise
         if not (may_fall_back or will_raise):
@@ -114,6 +123,26 @@ class CompiledGraph:
         result = self.gm.forward(*args)
         version.failure = failure
         run.reasons.append(failure)
+        return result
+
+    def _checked(self, request: Request) -> Any:
+        version, run = request.version, request.run
+        if not check.is_checkable(request.args[0]):
+            return request.call()
+        if not version.checks_left:
+            try:
+                return dataclasses.replace(request, skips_check=True).call()
+            except Unchecked:
+                version.checks_left = _CHECKS
+        result, agrees = check.run_both(self.gm, request.call, request.args, run.row)
+        if agrees:
+            version.checks_left -= 1
+            return result
+        names = (label(node) for node in self.gm.graph.nodes if is_formula(node))
+        version.failure = Reason(Kind.MISMATCH, ", ".join(dict.fromkeys(names)))
+        if run.policy.fallback is not Fallback.ALWAYS:
+            raise NotCompiled(version.failure)
+        run.reasons.append(version.failure)
         return result
 
     def node_in(self, stack: StackSummary | None) -> Node | None:

@@ -60,6 +60,10 @@ class Failed(BaseException):
         self.reason, self.will_raise = reason, will_raise
 
 
+class Unchecked(BaseException):
+    """Dynamo is about to compile the graph again, in a call that is not being checked."""
+
+
 @dataclasses.dataclass(slots=True)
 class Request:
     """One call of a segment's graph."""
@@ -70,6 +74,8 @@ class Request:
     # With checkpoints, a graph break is a step even with fullgraph=True.
     has_checkpoints: bool
     args: tuple[Any, ...]
+    # Whether a new compile has to raise Unchecked.
+    skips_check: bool = False
     # Whether Dynamo is tracing a frame in which it may raise NotTraced.
     may_stop: bool = False
 
@@ -105,9 +111,12 @@ def as_requested(frame: Any, fullgraph: bool) -> Generator[None]:
     is_resumed = code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
     is_first = not is_resumed and _takes(frame, request.args[0])
     is_graph = code.co_filename.startswith("<eval_with_key>")
+    if is_first and request.skips_check:
+        raise Unchecked
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(interrupts.passed_through())
+            stack.enter_context(run.stopwatch.running())
             if request.graph.has_python:
                 # A hook that adds noise must not change a run's results by being traced.
                 stack.enter_context(torch._inductor.config.patch(fallback_random=True))
@@ -120,6 +129,7 @@ def as_requested(frame: Any, fullgraph: bool) -> Generator[None]:
             if request.graph.needs_scalar_outputs and (is_first or is_graph):
                 stack.enter_context(_scalar_outputs())
             if is_first:
+                stack.enter_context(_dynamic_indices(request))
                 stack.enter_context(_dynamic_sizes(request))
                 stack.enter_context(_first_frame(request, fullgraph))
             yield
@@ -210,6 +220,16 @@ def _takes(frame: Any, inputs: list[torch.Tensor]) -> bool:
     )
 
 
+def _dynamic_indices(request: Request) -> Any:
+    settings: Any = torch.compiler.config
+    sources = (
+        re.escape(f"{_SIZES_SOURCE}[{i}]") for i in sorted(request.graph.indices)
+    )
+    return settings.patch(
+        dynamic_sources=",".join([settings.dynamic_sources, *sources])
+    )
+
+
 def _dynamic_sizes(request: Request) -> Any:
     """
     Makes the request's sizes dynamic for this compile. Automatic dynamic shapes would
@@ -222,7 +242,8 @@ def _dynamic_sizes(request: Request) -> Any:
         # Only the ints become dynamic under _enable() and torch.compile(dynamic=False).
         sources = f"{settings.dynamic_sources},{re.escape(_SIZES_SOURCE)}"
         return settings.patch(dynamic_sources=sources)
-    values = [str(size) for size in sorted(set(request.args[1])) if size > 1]
+    sizes = [s for i, s in enumerate(request.args[1]) if i not in request.graph.indices]
+    values = [str(size) for size in sorted(set(sizes)) if size > 1]
     return settings.patch(dynamic_values=",".join([settings.dynamic_values, *values]))
 
 

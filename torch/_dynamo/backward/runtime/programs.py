@@ -31,6 +31,7 @@ from ..plan.planner import (
 )
 from ..policy import CompilerFn
 from ..reasons import Kind, Reason
+from .check import cannot_run_twice
 from .compilers import default_compiler, DefaultCompiler
 from .executor import Executor, Slots, Stopped
 
@@ -50,6 +51,8 @@ class Programs:
         # The size pattern that the executors were built for.
         self._pattern = sizes.pattern
         self._executors: dict[Plan, Executor] = {}
+        # For each plan, what it runs eagerly and why.
+        self._eager: dict[Plan, list[str]] = {}
         self._is_reentrant = any(map(is_reentrant_checkpoint, gm.graph.nodes))
         self._first_compiler: CompilerFn | None = None
         # Why each callee is a step, and the compiler with which that was last checked.
@@ -65,7 +68,8 @@ class Programs:
         Calls the compiler during the capture, if the graph will not be split. If it
         raises at that point, the autograd graph is left unchanged.
         """
-        may_be_split = self._steps or any(map(nodes.is_unpack, self._gm.graph.nodes))
+        has_steps = self._steps or run.policy.checks
+        may_be_split = has_steps or any(map(nodes.is_unpack, self._gm.graph.nodes))
         if not (may_be_split or run.policy.splits_at_graph_breaks or ddp.any_exist()):
             compiler = self._compiler(run)
             plan = self._plan(run, compiler, (), (), None)
@@ -89,6 +93,8 @@ class Programs:
         values = self._slots.take(inputs)
         done: set[Node] = set()
         while True:
+            if eager := self._eager[plan]:
+                run.row.note("Step", eager)
             try:
                 return executor(
                     values, sizes, scalars, hooks, packed, run, compiler, waiting
@@ -131,6 +137,8 @@ class Programs:
         steps: frozenset[Node] = frozenset()
         if self._steps:
             steps = self._planner.find(self._steps, frames, hooks)
+        if run.policy.checks:
+            steps |= self._with_effects
         regional = run.policy.regional
         default: Any = compiler  # the only one for which regional stays None
         if regional is None and (
@@ -144,6 +152,7 @@ class Programs:
         if executor is None:
             executor = self._make_executor(plan, self._pattern, ())
             self._executors[plan] = executor
+            self._eager[plan] = self._explain(plan, hooks)
             if plan.frames or self._is_reentrant:
                 graph_break_log.debug(
                     "The backward at %s recomputes its checkpoints eagerly, between segments",
@@ -153,6 +162,16 @@ class Programs:
                 text = describe(executor.parts, hooks, self._steps)
                 program_log.info("The backward at %s runs:\n%s", user_frame()[1], text)
         return executor
+
+    def _explain(self, plan: Plan, hooks: Sequence[Any]) -> list[str]:
+        texts = [
+            f"{nodes.label(node, hooks)}: {reason}"
+            for node in sorted(plan.steps)
+            if (reason := self._steps.get(callee(node, hooks)))
+        ]
+        if plan.frames or self._is_reentrant:
+            texts.append("each checkpoint is recomputed eagerly")
+        return list(dict.fromkeys(texts))
 
     def _make_executor(
         self, plan: Plan, pattern: Pattern, done: Collection[Node]
@@ -188,6 +207,12 @@ class Programs:
                     stop.reason,
                 )
         return len(self._steps) > known
+
+    @functools.cached_property
+    def _with_effects(self) -> frozenset[Node]:
+        """See Note [Checking a compiled segment]"""
+        graph = self._planner.graph.nodes
+        return frozenset(node for node in graph if cannot_run_twice(node, self._gm))
 
     @functools.cached_property
     def _leaves(self) -> list[int]:

@@ -4,12 +4,14 @@ Builds the FX graph of a segment, and shares it among all segments with the same
 A segment's graph takes the same five arguments as a captured one. Its sizes are
 constants, so a block of another width gets its own graph. If a later backward has this
 code with other sizes, those that differ become arguments, as automatic dynamic shapes
-would have it. See Note [Size patterns in a compiled backward].
+would have it. See Note [Size patterns in a compiled backward]. An index that differs
+between the repeats of a block, as in x[t], is an argument from the start.
 """
 
 import functools
 import itertools
 import operator
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -58,6 +60,8 @@ class Segment:
         taken: dict[Node, int] = {}
         variant: list[Hashable] = []
         self._sizes: list[int | Node] = []
+        # For each of those, whether it may be an index.
+        self.is_index: list[bool] = []
         for node in part.nodes:
             form = forms[node]
             wiring = (
@@ -66,6 +70,7 @@ class Segment:
             )
             variant.append((node.meta.get("has_grad"), *wiring))
             self._sizes += form.sizes
+            self.is_index += [form.is_indexing] * len(form.sizes)
 
         # The nodes whose values go into each of the graph's arguments. Whether one of
         # the `inputs` is a tensor or None is known only at the call.
@@ -93,8 +98,17 @@ class Segment:
         graph = self._graphs.get(aliases)
         if graph is None:
             gm = self._build(aliases)
-            graph = self._graphs[aliases] = CompiledGraph(gm, self.is_whole)
+            graph = CompiledGraph(gm, self.is_whole, self._indices())
+            self._graphs[aliases] = graph
         return graph
+
+    def _indices(self) -> set[int]:
+        """Returns which of the graph's `sizes` only indexing nodes take."""
+        symbols = [
+            (s, i) for s, i in zip(self.sizes, self.is_index) if type(s) is Symbol
+        ]
+        others = {symbol for symbol, is_index in symbols if not is_index}
+        return {symbol.number for symbol, _ in symbols if symbol not in others}
 
     def _build(self, aliases: Aliases) -> GraphModule:
         graph = Graph()
@@ -155,8 +169,9 @@ def share_graphs(segments: Sequence[Segment]) -> None:
         # Merge the patterns that have the same constants, so that a block does not get
         # its own graph because two of its dynamic sizes are equal by chance.
         merged: dict[Hashable, Pattern] = {}
+        is_index = equals[0].is_index
         for sizes in dict.fromkeys(segment.sizes for segment in equals):
-            key = _constants(sizes)
+            key = _constants(sizes, is_index)
             merged[key] = generalize(merged.get(key, sizes), sizes)
         wanted = merged.values()
         # A known pattern that this backward still uses belongs to another block. Only
@@ -170,12 +185,16 @@ def share_graphs(segments: Sequence[Segment]) -> None:
             chosen[sizes] = min(options, key=_generality)
             known.append(chosen[sizes])
         for segment in equals:
-            sizes = chosen[merged[_constants(segment.sizes)]]
+            sizes = chosen[merged[_constants(segment.sizes, is_index)]]
             segment.use_sizes(sizes, graphs.setdefault(sizes, {}))
 
 
-def _constants(sizes: Pattern) -> tuple[int | None, ...]:
-    return tuple(None if isinstance(size, Symbol) else size for size in sizes)
+def _constants(sizes: Pattern, is_index: Sequence[bool]) -> tuple[int | None, ...]:
+    # sys.maxsize is the end of an open slice.
+    return tuple(
+        None if isinstance(size, Symbol) or (may_vary and size < sys.maxsize) else size
+        for size, may_vary in zip(sizes, is_index)
+    )
 
 
 def _generality(sizes: Pattern) -> tuple[int, int]:
