@@ -52,7 +52,7 @@ class TestResamplingBackwardSizes(TestCase):
             return aten.affine_grid_generator_backward(grad, size, align_corners)
 
         def make(n):
-            return (torch.randn(4, *range(n, n + dims), dims, device=device),)
+            return (torch.randn(4, *range(n, n + dims), dims, device=device).double(),)
 
         self.check(backward, make)
 

@@ -8,6 +8,8 @@ from compiled_autograd_utils import leaf, reentrant
 
 import torch
 from torch import nn
+from torch._dynamo.backward.engine.snapshot import leaves_of
+from torch._dynamo.backward.graph.order import reachable
 from torch._dynamo.utils import counters
 from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
@@ -119,8 +121,8 @@ class TestBudget(FallbackTestCase):
 
     def test_parameters_can_be_swapped(self, device):
         layer = nn.Linear(2, 2, device=device)
-        with uncompiled():
-            layer(leaf(device, 1, 2)).sum().backward()
+        leaves = leaves_of(reachable([layer(leaf(device, 1, 2))]), nn.Parameter)
+        self.assertEqual(len(leaves), 2)
         other = nn.Parameter(torch.ones(2, device=device))
         torch.utils.swap_tensors(layer.bias, other)
         self.assertEqual(layer.bias.tolist(), [1, 1])
