@@ -53,10 +53,10 @@ class TestOwnBackward(CompiledAutogradTestCase):
         self.assertEqual(counters["stats"]["unique_graphs"], 1)
 
     @parametrize("change", ["accumulation", "hooks", "eager_part"])
-    def test_is_inlined_if_there_is_more(self, device, change):
+    def test_pin_is_inlined_if_there_is_more(self, device, change):
         self.assertSameAsEager(self.job(device, change), backend=None)
 
-    def test_is_inlined_on_request(self, device):
+    def test_pin_is_inlined_on_request(self, device):
         self.assertSameAsEager(self.job(device), backend=None, regional=False)
 
 
