@@ -70,7 +70,7 @@ bench: setup
 	$(BIN)/python benchmarks/backward_profile.py
 	$(BIN)/python benchmarks/training_speed.py $(ARGS)
 	$(BIN)/python benchmarks/step_speed.py --json build/step_speed.json $(STEP_ARGS)
-	$(BIN)/python benchmarks/training_chart.py build/step_speed.json
+	$(BIN)/python benchmarks/training_chart.py build/step_speed.json --workloads "distilgpt2, 4 micro-batches"
 
 # FILES and PATCHES choose what to check. PYTORCH names a checkout to take tests from.
 test-upstream: setup

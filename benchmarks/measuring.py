@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import logging
 import multiprocessing
 import os
@@ -9,8 +10,9 @@ import signal
 import tempfile
 import time
 import warnings
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import torch
 from torch import nn
@@ -69,6 +71,20 @@ def wait_clock(device: torch.device) -> float:
     stay alive, whose time only the wall clock shows.
     """
     return sum(os.times()[:4]) if device.type == "cpu" else clock(device)
+
+
+def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
+    """The most that `step` has allocated at one time."""
+    profile: Any = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
+    with profile:
+        step()
+    changes = sorted(
+        (event.start_ns(), event.nbytes())
+        for event in profile.kineto_results.events()
+        if event.name() == "[memory]"
+        and event.device_type().name.lower() == device.type
+    )
+    return max(itertools.accumulate(size for _, size in changes))
 
 
 def same_gradients(model: nn.Module, eager: nn.Module) -> bool:

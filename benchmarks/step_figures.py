@@ -18,6 +18,8 @@ class Row:
     graphs: int | None = None
     # Whether the gradients are eager's. None if they cannot be compared.
     right: bool | None = None
+    # The most that a step allocates at one time, over eager's
+    memory: float | None = None
 
 
 # By workload, then by variant

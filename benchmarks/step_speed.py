@@ -1,4 +1,4 @@
-"""The wait for the first training step, and the time of later ones over eager's.
+"""The wait for the first training step, and later ones' time and memory over eager's.
 
 Each row gets a process with an empty cache, and then a second one with that cache. A wait
 is CPU time, the C++ compiler's included, or wall time on a GPU. It leaves out the imports
@@ -23,6 +23,7 @@ from measuring import (
     clock,
     OutOfTime,
     parse_args,
+    peak_bytes,
     RUNS,
     same_gradients,
     start_process,
@@ -79,6 +80,7 @@ class Trainer:
     def __init__(self, workload: Workload, variant: Variant, device: str) -> None:
         torch.manual_seed(0)
         self.variant, self.device = variant, torch.device(device)
+        self.micro_batches = workload.micro_batches
         self.model = self.forward = workload.make().to(device).train()
         batches = [workload.batch(self.model, n) for n in workload.lengths]
         self.batches = tree_map_only(torch.Tensor, lambda t: t.to(device), batches)
@@ -90,17 +92,22 @@ class Trainer:
                     module.compile()
 
     def step(self, index: int) -> tuple[float, float]:
-        """Gives the seconds of the whole step, and of its backward."""
+        """Gives the seconds of the whole step, and of its backwards."""
         batch = self.batches[index % len(self.batches)]
         self.model.zero_grad()
         torch.manual_seed(index)
-        start = clock(self.device)
-        loss = self.forward(**batch)["loss"]
-        middle = clock(self.device)
-        with self.variant.around_backward():
-            loss.backward()
-        end = clock(self.device)
-        return end - start, end - middle
+        start, backward = clock(self.device), 0.0
+        for _ in range(self.micro_batches):
+            loss = self.forward(**batch)["loss"]
+            middle = clock(self.device)
+            with self.variant.around_backward():
+                loss.backward()
+            backward += clock(self.device) - middle
+        return clock(self.device) - start, backward
+
+    def peak_bytes(self) -> int:
+        self.model.zero_grad()
+        return peak_bytes(lambda: self.step(0), self.device)
 
 
 def run(trainer: Trainer, eager: Trainer, index: int) -> tuple[float, float]:
@@ -149,7 +156,8 @@ def train(
     problem = (
         "falls back to eager" if counters["compiled_autograd"]["fallbacks"] else ""
     )
-    return Row(problem, wait, None, step, backward, graphs, right)
+    memory = trainer.peak_bytes() / eager.peak_bytes()
+    return Row(problem, wait, None, step, backward, graphs, right, memory)
 
 
 def after_fork() -> None:
@@ -197,6 +205,7 @@ def line(row: Row) -> str:
     cells = [
         cell(row.step, 2),
         cell(row.backward, 2),
+        cell(row.memory, 2),
         cell(row.cold, 1),
         cell(row.warm, 1),
         cell(ratio(row.warm, row.cold), 2),
@@ -246,8 +255,8 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         states = {VARIANTS[variant].patches for variant in args.variants}
         workers = {state: stack.enter_context(worker(state)) for state in states}
-        columns = "Step", "Backward", "Cold, s", "Warm, s", "Warm/cold", "Graphs"
-        print_heading("Over eager", *columns, end="  Gradients")
+        columns = "Step", "Backward", "Memory", "Cold, s", "Warm, s", "Warm/cold"
+        print_heading("Over eager", *columns, "Graphs", end="  Gradients")
         for workload in args.workloads:
             print(workload, flush=True)
             for variant in args.variants:

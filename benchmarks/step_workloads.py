@@ -135,6 +135,8 @@ class Workload:
     has_dropout: bool = False
     # Takes the model and a length, and gives the model's arguments.
     batch: Callable[[Any, int], dict[str, Any]] = tokens
+    # How many backwards add up their gradients in a step
+    micro_batches: int = 1
 
 
 SHALLOW, DEEP = "Llama, 4 layers", "Llama, 32 layers"
@@ -142,6 +144,9 @@ LARGE = "Llama of 1.1B parameters, bf16"
 
 WORKLOADS = {
     LARGE: Workload(large_llama, (2048,)),
+    "distilgpt2, 4 micro-batches": Workload(
+        distilgpt2, (32,), has_dropout=True, micro_batches=4
+    ),
     "distilgpt2": Workload(distilgpt2, (64,), has_dropout=True),
     "distilgpt2, varying lengths": Workload(distilgpt2, (48, 32, 40), has_dropout=True),
     "ResNet-18": Workload(resnet18, (64,), batch=images),

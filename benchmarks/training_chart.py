@@ -62,7 +62,7 @@ def _times(axes: Axes, table: Table[float | str], title: str) -> None:
 
 def _figure(table: Table[object]) -> Figure:
     slots = sum(len(entries) + 1 for entries in table.values())
-    figure = Figure(figsize=(9, 1.4 + 0.15 * slots), layout="constrained")
+    figure = Figure(figsize=(9, 1.8 + 0.15 * slots), layout="constrained")
     handles = [
         Patch(label=label, color=color)
         for variant, (label, color) in STYLES.items()
@@ -102,12 +102,16 @@ def _cold(row: Row) -> tuple[float | None, str]:
 
 def draw_steps(figures: Figures, path: Path) -> None:
     figure = _figure(figures)
-    left, right = figure.subplots(1, 2, sharey=True)
+    left, middle, right = figure.subplots(1, 3, sharey=True)
     steps = {w: {v: _step(r) for v, r in rows.items()} for w, rows in figures.items()}
     _times(left, steps, "A step's time over eager's\n(forward and backward)")
+    peaks = {
+        w: {v: r.memory or "" for v, r in rows.items()} for w, rows in figures.items()
+    }
+    _times(middle, peaks, "Its peak memory over eager's\n(without the weights)")
     _bars(right, figures, _cold, alpha=0.4)
     _bars(right, figures, lambda row: (row.warm, ""))
-    right.margins(x=0.25)
+    right.margins(x=0.4)
     right.set_title(
         "Seconds until the first step is done\n(pale: empty cache; solid: next start)",
         fontsize=10,

@@ -10,12 +10,12 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from measuring import (
     clock,
     OutOfTime,
     parse_args,
+    peak_bytes,
     RUNS,
     same_gradients,
     start_process as start_process,
@@ -67,20 +67,8 @@ class Trial:
             return self.clock() - start
 
     def peak_bytes(self) -> int:
-        """The most that a step has allocated at one time."""
         self.model.zero_grad()
-        profile: Any = torch.autograd.profiler.profile(
-            profile_memory=True, use_kineto=True
-        )
-        with profile:
-            self.step()
-        changes = sorted(
-            (event.start_ns(), event.nbytes())
-            for event in profile.kineto_results.events()
-            if event.name() == "[memory]"
-            and event.device_type().name.lower() == self.device.type
-        )
-        return max(itertools.accumulate(size for _, size in changes))
+        return peak_bytes(self.step, self.device)
 
 
 @dataclass

@@ -97,8 +97,9 @@ def custom_op_details(gm: GraphModule) -> list[object]:
 
 
 def _describe_op(op: OpOverload) -> object:
-    effect = singleton.find(op.name()).effect.effect
-    return str(op._schema), sorted(map(str, op.tags)), str(effect)
+    entry = singleton.find(op.name())
+    registered = str(entry.effect.effect), str(entry.accumulating_form)
+    return str(op._schema), sorted(map(str, op.tags)), registered
 
 
 def _describe_result(value: object) -> object:

@@ -18,13 +18,13 @@ import enum
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from types import BuiltinFunctionType, CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OperatorBase
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from ...external_utils import (
@@ -36,6 +36,7 @@ from ...external_utils import (
 
 
 aten = torch.ops.aten
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _INDEXING_OPS = {
     aten.select,
     aten.select_backward,
@@ -70,6 +71,10 @@ def argument_of(node: Node) -> str | None:
 
 def is_sum(node: Node) -> bool:
     return node.meta.get("role") is Role.SUM
+
+
+def accumulations(graph: Graph) -> list[Any]:
+    return graph.find_nodes(op="call_function", target=call_accumulate_grad)
 
 
 def is_unpack(node: Node) -> bool:
@@ -117,6 +122,11 @@ def reads_data(node: Node) -> bool:
     """Whether a size or a number that the node returns depends on a tensor's values."""
     tags = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
     return any(tag in getattr(node.target, "tags", ()) for tag in tags)
+
+
+def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether they are dense, and of no subclass that runs its own Python for each op."""
+    return all(type(t) in PLAIN_TYPES and t.layout == torch.strided for t in tensors)
 
 
 def function_of(item: Any) -> Any:

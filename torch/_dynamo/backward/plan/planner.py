@@ -163,7 +163,7 @@ class Planner:
         """Maps each accumulation, or the last hook that follows it, to its leaf."""
         leaves: dict[int, Any] = {}
         lasts: dict[int, Node] = {}
-        for node in self._nodes:
+        for node in (node for node in self._nodes if "node" in node.meta):
             if node.target is call_accumulate_grad:
                 leaves[node.meta["node"]] = node.args[0]
             if node.target in (call_accumulate_grad, call_hook):

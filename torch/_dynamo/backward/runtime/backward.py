@@ -1,5 +1,6 @@
 """What the C++ engine calls for each backward that has a captured graph."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..engine.run import Run, take_over
 from ..graph import nodes
 from ..graph.dtypes import ByDtypes
 from ..graph.nodes import Role
+from ..graph.shared_leaves import BySharedLeaves
 from ..graph.sizes import DynamicSizes
 from ..plan.planner import is_reentrant_checkpoint
 from ..reasons import Kind, Reason
@@ -36,7 +38,8 @@ class CapturedBackward:
         self._gm, self._capture = gm, capture
         self._device: torch.device | None = None
         self._compile_context = CompileContext.get()
-        self._programs = ByDtypes(gm, lambda g: Programs(g, sizes, inputs_to_move))
+        make = functools.partial(Programs, sizes=sizes, inputs_to_move=inputs_to_move)
+        self._programs = ByDtypes(gm, lambda g: BySharedLeaves(g, make))
 
         graph = gm.graph.nodes
         self._python_calls = list(filter(nodes.is_python, graph))
@@ -66,7 +69,7 @@ class CapturedBackward:
             # These have to be recorded as AOTAutograd does it, with nothing in between.
             raise NotCompiled(Reason(Kind.CUDA_GRAPHS))
         self._device = devices.needed_by(self._gm, inputs, run.policy)
-        programs = self._programs.get(inputs, run.arguments.inputs)
+        programs = self._programs.get(inputs, run.arguments.inputs).get(inputs, False)
         run.commit()  # an error from compiler_fn must not cause a fallback
         programs.compile_if_whole(run)
 
@@ -101,7 +104,8 @@ class CapturedBackward:
         if self._nan_checker:
             self._nan_checker.prep_with_inputs(inputs)
 
-        programs = self._programs.get(inputs, run.arguments.inputs)
+        by_leaves = self._programs.get(inputs, run.arguments.inputs)
+        programs = by_leaves.get(inputs, run.policy.regional is not False)
         call: Any = run.call_graph
         if self._python_calls:
             call = Watch(run, self._python_calls, hooks).call_graph

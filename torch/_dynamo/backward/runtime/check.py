@@ -19,7 +19,6 @@ from torch._higher_order_ops.effects import has_effects
 from torch._ops import OperatorBase, OpOverload
 from torch.fx import GraphModule, Node
 
-from ...external_utils import call_accumulate_grad
 from ..graph import nodes
 from ..report import Row
 
@@ -54,10 +53,8 @@ def run_both(
     .grad are those of the uncompiled graph. `compiled` is called with `args` bound.
     """
     inputs, *rest = args
-    accumulations: Any = gm.graph.find_nodes(
-        op="call_function", target=call_accumulate_grad
-    )
-    leaves = [inputs[node.args[0].args[1]] for node in accumulations]
+    places = {node.args[0].args[1] for node in nodes.accumulations(gm.graph)}
+    leaves = [inputs[place] for place in places]
     old_grads = [leaf.grad for leaf in leaves]
     twins = list(map(_twin_of, leaves))
     pairs = [*zip(leaves, twins), *zip(old_grads, (twin.grad for twin in twins))]

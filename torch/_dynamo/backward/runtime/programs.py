@@ -14,7 +14,6 @@ from typing import Any
 from torch._logging import getArtifactLogger
 from torch.fx import GraphModule, Node
 
-from ...external_utils import call_accumulate_grad
 from ..engine import ddp
 from ..engine.fallback import graph_break_log, user_frame
 from ..engine.run import Run
@@ -217,8 +216,8 @@ class Programs:
     @functools.cached_property
     def _leaves(self) -> list[int]:
         """The index in `inputs` of each leaf, in the order of accumulation."""
-        graph: Any = self._gm.graph.nodes
-        return [n.args[0].args[1] for n in graph if n.target is call_accumulate_grad]
+        lasts = (n for n in nodes.accumulations(self._gm.graph) if "node" in n.meta)
+        return [node.args[0].args[1] for node in lasts]
 
     def _buckets(self, run: Run, waiting: ddp.Waiting, inputs: Any) -> tuple[int, ...]:
         leaves = [inputs[index] for index in self._leaves]
