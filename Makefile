@@ -68,6 +68,7 @@ bench: setup
 	TORCH_PATCHES=off $(BIN)/python benchmarks/op_call.py
 	$(BIN)/python benchmarks/op_call.py
 	$(BIN)/python benchmarks/backward_profile.py
+	$(BIN)/python benchmarks/derivative_speed.py
 	$(BIN)/python benchmarks/training_speed.py $(ARGS)
 	$(BIN)/python benchmarks/step_speed.py --json build/step_speed.json $(STEP_ARGS)
 	$(BIN)/python benchmarks/training_chart.py build/step_speed.json --workloads "distilgpt2, 4 micro-batches"

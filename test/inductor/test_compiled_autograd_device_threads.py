@@ -61,7 +61,9 @@ def hook_of_a_fallback():
     counters.clear()
     with torch.compiler.compiled_autograd(lambda gm: gm):
         seen = in_backward(
-            lambda: torch._dynamo.config.compiled_autograd, create_graph=True
+            lambda: torch._dynamo.config.compiled_autograd,
+            create_graph=True,
+            retain_graph=False,
         )
     return seen, counters["compiled_autograd"]["fallbacks"]
 

@@ -173,7 +173,6 @@ class TestFallback(FallbackTestCase):
             return x.grad
 
         self.assertFallsBack(job, "create_graph")
-        self.assertEqual(counters["compiled_autograd"]["captures"], 1)
 
     def test_vectorized_jacobian(self, device):
         def job(context):

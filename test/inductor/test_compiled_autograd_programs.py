@@ -2,7 +2,6 @@
 
 """Generated training programs of several steps, each compared with eager autograd."""
 
-import copy
 import functools
 import os
 import random
@@ -66,8 +65,10 @@ WRAPPERS = [nonreentrant, reentrant, offloaded, HandWrittenCheckpoint.apply]
 class Program:
     """A random model with tied weights and hooks, and a few steps of training it."""
 
-    def __init__(self, seed, device, compiles_forward=False):
+    def __init__(self, seed, device, compiles_forward=False, has_penalty=False):
         self.seed, self.device, self.compiles_forward = seed, device, compiles_forward
+        # Whether the loss has a derivative in it, which rules out saved tensor hooks.
+        self.has_penalty = has_penalty
         self.regional = (None, True, False)[seed % 3]
 
     def __call__(self, context):
@@ -93,6 +94,9 @@ class Program:
             ways = ["backward", "backward", "twice", "inputs", "grad"]
             way = rng.choice(ways[:3] if self.has_nested_backward else ways)
             with context:
+                if self.has_penalty:
+                    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+                    loss = loss + slope.square().sum()
                 if way == "grad":
                     results += torch.autograd.grad(loss, leaves, allow_unused=True)
                 elif way == "inputs":
@@ -101,7 +105,8 @@ class Program:
                     if way == "twice":
                         loss.backward(retain_graph=True)
                     loss.backward()
-            results += copy.deepcopy([t.grad for t in leaves + self.retained])
+            grads = [t.grad for t in leaves + self.retained]
+            results += [g if g is None else g.detach().clone() for g in grads]
             self.retained.clear()
             for weight in rng.sample(self.weights, rng.randint(0, 3)):
                 weight.grad = None
@@ -125,7 +130,7 @@ class Program:
             return grad / self.calls[key]
 
         def updates_a_row(grad):
-            row.mul_(0.5).add_(grad.mean(0))
+            row.mul_(0.5).add_(grad.detach().mean(0))
             return grad + self.flat[3:].sum((0, 1))
 
         hooks = [
@@ -149,7 +154,7 @@ class Program:
 
     def layer(self, depth, may_draw):
         rng, choice = self.rng, self.rng.random()
-        if choice < 0.4 and depth < 2:
+        if choice < 0.4 and depth < 2 and not self.has_penalty:
             wrap = rng.choice(WRAPPERS)
             self.has_nested_backward |= wrap in WRAPPERS[1::2]
             inner = self.sequence(depth + 1, may_draw and wrap in WRAPPERS[:2])
@@ -176,10 +181,12 @@ class Program:
 
 
 WAYS = ["no_compiler", "own_compiler", "default_compiler", "compiled_forward"]
+WAYS += [f"{way}_and_penalty" for way in WAYS[2:]]
 
 
 class TestPrograms(CompiledAutogradTestCase):
     @parametrize("way", WAYS)
+    @torch.compiler.config.patch(double_backward=True)
     @config.patch(compiled_autograd_kwargs_override={"backend": BACKEND})
     def test_equals_eager(self, device, way):
         """Most faults are in the capture and the cut, which need no compiler to show."""
@@ -188,7 +195,7 @@ class TestPrograms(CompiledAutogradTestCase):
         for seed in range(first, first + count):
             torch._dynamo.reset()
             counters.clear()
-            program = Program(seed, device, way == "compiled_forward")
+            program = Program(seed, device, "forward" in way, "penalty" in way)
             compiler = {
                 "no_compiler": lambda gm: gm,
                 "own_compiler": torch.compile(backend=BACKEND),

@@ -31,13 +31,12 @@ class TestReport(CompiledAutogradTestCase):
             for rows in (2, 2, 3, 4):
                 (torch.ones(rows, 4, device=device) * weight).sum().backward()
             weight.register_hook(log_norm)
-            for create_graph in (False, True):
-                torch.autograd.grad(
-                    weight.sin().sum(), weight, None, True, create_graph
-                )
+            for detects in (False, True):
+                with torch.autograd.set_detect_anomaly(detects):
+                    torch.autograd.grad(weight.sin().sum(), weight)
         report = compiled_autograd_report()
         loop, hooked = report
-        self.assertEqual((loop.filename, hooked.lineno), (__file__, loop.lineno + 3))
+        self.assertEqual((loop.filename, hooked.lineno), (__file__, loop.lineno + 4))
         self.assertGreater(loop.compile_seconds, 0)
         for i, row in enumerate(report):
             row.filename, row.lineno, row.compile_seconds = "/a/train.py", i, 12.34
@@ -50,7 +49,7 @@ train.py:0           4          0         3        12.3
   - Captured again: the gradient for MulBackward0 went from float32[2, 4] to float32[3, 4]
 train.py:1           2          1         1        12.3
   - Step: the hook log_norm: it changes a Python object
-  - Fell back: it has create_graph=True""",
+  - Fell back: anomaly detection is on""",
         )
 
     def test_step_is_listed_for_each_line_that_runs_it(self, device):

@@ -52,12 +52,13 @@ def reset() -> None:
     _warned.clear()
 
 
-def check_modes(create_graph: bool, grads: Sequence[Any]) -> None:
+def check_modes(arguments: Any) -> None:
     """Raises for the modes in which a captured graph would not match eager."""
     if torch._C._are_functorch_transforms_active():
         raise NotCompiled(Reason(Kind.TRANSFORM))
-    if create_graph:
-        raise NotCompiled(Reason(Kind.CREATE_GRAPH))
+    if arguments.create_graph and not arguments.keep_graph:
+        # It would be too late to fall back, if the graph turns out to have to.
+        raise NotCompiled(Reason(Kind.CREATE_GRAPH, " and retain_graph=False"))
     if torch.is_anomaly_enabled():
         raise NotCompiled(Reason(Kind.ANOMALY_MODE))
     if torch._C._len_torch_dispatch_stack():
@@ -65,7 +66,7 @@ def check_modes(create_graph: bool, grads: Sequence[Any]) -> None:
         raise NotCompiled(Reason(Kind.DISPATCH_MODE, mode))
     if forward_ad._current_level >= 0:
         raise NotCompiled(Reason(Kind.FORWARD_AD))
-    for grad in grads:
+    for grad in arguments.grad_tensors:
         if grad is not None and is_legacy_batchedtensor(grad):
             raise NotCompiled(Reason(Kind.BATCHED))
 

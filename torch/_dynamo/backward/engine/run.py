@@ -202,8 +202,7 @@ class Run:
         if self.policy.keeps_cuda_graphs and cuda_graphs.has_recorded_forward(self):
             raise NotCompiled(Reason(Kind.CUDA_GRAPHS))
         if self.policy.screens:
-            arguments = self.arguments
-            fallback.check_modes(arguments.create_graph, arguments.grad_tensors)
+            fallback.check_modes(self.arguments)
             budget.screen(self)
 
     def _is_alone(self) -> bool:

@@ -129,6 +129,11 @@ def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
     return all(type(t) in PLAIN_TYPES and t.layout == torch.strided for t in tensors)
 
 
+def is_aot(ctx: Any) -> bool:
+    """Whether an autograd node, or an item of `hooks`, is a compiled forward's."""
+    return hasattr(getattr(ctx, "_forward_cls", None), "_aot_id")
+
+
 def function_of(item: Any) -> Any:
     """Returns the user's function behind an item of `hooks`, which may be a ctx."""
     if isinstance(item, torch._C._FunctionBase):

@@ -14,6 +14,7 @@ import torch
 from torch.fx import Node, Proxy
 
 from ...external_utils import call_hook, materialize_grad
+from .nodes import is_aot
 
 
 class UndefinedGrads:
@@ -43,7 +44,8 @@ class UndefinedGrads:
 
     def materialize(self, grads: Sequence[Any], ctx: Any) -> Sequence[Any]:
         """Wraps each gradient that may be None in a call of materialize_grad."""
-        if not self.after_python or not ctx.materialize_grads:
+        # An inlined AOTAutograd backward takes no None, whatever its ctx says.
+        if not self.after_python or not (ctx.materialize_grads or is_aot(ctx)):
             return grads
         result = []
         for grad, meta in zip(grads, ctx._input_metadata):

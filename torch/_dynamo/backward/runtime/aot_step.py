@@ -6,16 +6,26 @@ inputs. Some graphs need more, which CompiledFunction.backward gives them. As a 
 backward is still compiled, by the compiler of its forward.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from ..engine.run import take_over
 from ..reasons import Kind, Reason
 from . import untraced
 
 
-def why_not_inlined(bw_module: GraphModule, metadata: Any) -> Reason | None:
+def why_not_inlined(
+    bw_module: GraphModule, ctx: Any, grads: Sequence[Any]
+) -> Reason | None:
+    metadata, call = ctx._forward_cls.metadata, ctx._call
+    # See Note [Higher derivatives of a compiled graph]
+    if torch.is_grad_enabled() and take_over().policy.screens:
+        return Reason(Kind.NOT_INLINED, "is to be differentiated again")
+    if call is not None and call.lacks(grads):
+        return Reason(Kind.NOT_INLINED, "gets only some of its gradients")
     if metadata.num_graphsafe_rng_states:
         return Reason(Kind.NOT_INLINED, "recomputes random numbers")
     if metadata.num_tensors_saved_with_no_vc_check:

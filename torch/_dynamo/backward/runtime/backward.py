@@ -114,6 +114,10 @@ class CapturedBackward:
                 run, self._has_aot_backward, call, programs, run, waiting, *args
             )
 
+        if self._has_aot_backward and not run.arguments.keep_graph:
+            for ctx in hooks:  # as CompiledFunction.backward would have
+                if nodes.is_aot(ctx) and ctx._call is not None:
+                    ctx._call.release()
         if waiting is not None:
             waiting.check_done()
         if self._nan_checker:

@@ -7,6 +7,7 @@ from traceback import StackSummary
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd.double_backward.calls import as_backward
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
@@ -113,7 +114,12 @@ class CompiledGraph:
         if failure is None or not may_fall_back:
             try:
                 request = Request(run, self, version, has_checkpoints, args)
-                return self._checked(request) if run.policy.checks else request.call()
+                call = self._checked if run.policy.checks else Request.call
+                if not run.arguments.create_graph:
+                    return call(request)
+                # See Note [Higher derivatives of a compiled graph]
+                with as_backward():
+                    return call(request)
             except Failed as e:
                 failure, will_raise = e.reason, e.will_raise
         if not (may_fall_back or will_raise):

@@ -38,6 +38,11 @@ from .executor import Executor, Slots, Stopped
 program_log = getArtifactLogger(__name__, "compiled_autograd")
 
 
+def _runs_twice(run: Run) -> bool:
+    """A segment runs again for check=True, or when it is differentiated."""
+    return run.policy.checks or (run.arguments.create_graph and run.policy.screens)
+
+
 class Programs:
     """The programs of one captured graph. There is one Executor for each Plan."""
 
@@ -67,7 +72,7 @@ class Programs:
         Calls the compiler during the capture, if the graph will not be split. If it
         raises at that point, the autograd graph is left unchanged.
         """
-        has_steps = self._steps or run.policy.checks
+        has_steps = self._steps or _runs_twice(run)
         may_be_split = has_steps or any(map(nodes.is_unpack, self._gm.graph.nodes))
         if not (may_be_split or run.policy.splits_at_graph_breaks or ddp.any_exist()):
             compiler = self._compiler(run)
@@ -136,8 +141,10 @@ class Programs:
         steps: frozenset[Node] = frozenset()
         if self._steps:
             steps = self._planner.find(self._steps, frames, hooks)
-        if run.policy.checks:
+        if _runs_twice(run):
             steps |= self._with_effects
+            if run.arguments.create_graph:  # which needs the leaf itself
+                steps = steps.union(nodes.accumulations(self._planner.graph))
         regional = run.policy.regional
         default: Any = compiler  # the only one for which regional stays None
         if regional is None and (
