@@ -241,13 +241,6 @@ def _() -> Pair:
     return actual, (gradient(torch.sin, 2), True)
 
 
-@fault("compiled_autograd.enable and disable")
-def _() -> Pair:
-    with compiled_autograd.enable(torch.compile), compiled_autograd.disable():
-        actual = gradient(torch.sin, 2)
-    return actual, gradient(torch.sin, 2)
-
-
 @fault("is_fullgraph_compiling(), both modes")
 def _() -> Pair:
     def add(x: Tensor) -> Tensor:

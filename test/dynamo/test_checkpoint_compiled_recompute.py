@@ -93,6 +93,9 @@ class TestCheckpointCompiledRecompute(TestCase):
     def test_pin_later_graph_saves_the_same_tensors(self, device, change):
         self.check(pooled, CALLS[change], device)
 
+    def test_pin_later_call_with_another_int(self, device):
+        self.check(gated, CALLS["int"], device)
+
     def test_call_outside_a_checkpoint_recompiles(self, device):
         self.check(gated, CALLS["length"], device, checkpointed={0})
 

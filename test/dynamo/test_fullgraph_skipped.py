@@ -55,6 +55,17 @@ class TestFullgraphSkipped(TestCase):
         )
         self.assertEqual((counter.frame_count, counter.op_count), (1, 2))
 
+    def test_entry_with_no_tensor_of_its_own_is_not_skipped(self, device):
+        def make():
+            return torch.ones(2, device=device) + 1
+
+        def entry():
+            make()
+            print(end="")
+
+        with self.assertRaises(torch._dynamo.exc.Unsupported):
+            torch.compile(entry, backend="eager", fullgraph=True)()
+
 
 instantiate_device_type_tests(TestFullgraphSkipped, globals(), only_for=("cpu", "cuda"))
 

@@ -1,6 +1,6 @@
 # Owner(s): ["module: dynamic shapes"]
 
-from unittest import mock
+import sys
 
 import torch
 from torch._dynamo.test_case import run_tests, TestCase
@@ -8,19 +8,27 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.value_ranges import ValueRanges
 
 
+def count_calls(fn):
+    events = []
+    sys.setprofile(lambda frame, event, arg: events.append(event))
+    try:
+        fn()
+    finally:
+        sys.setprofile(None)
+    return sum(event.endswith("call") for event in events)
+
+
 class TestRefineEqualRanges(TestCase):
     def equate(self, *ranges):
-        """The ranges of two symbols that were equated, and whether that was solved."""
+        """The ranges of two symbols that were equated, and whether that took long."""
         env = symbolic_shapes.ShapeEnv()
         a, b = (env.create_unbacked_symint() for _ in ranges)
         for symbol, (lower, upper) in zip((a, b), ranges):
             torch._check(symbol >= lower)
             torch._check(symbol <= upper)
-        with mock.patch.object(
-            symbolic_shapes, "try_solve", wraps=symbolic_shapes.try_solve
-        ) as try_solve:
-            env._refine_ranges((a == b).node.expr)
-        return [env.var_to_range[s.node.expr] for s in (a, b)], try_solve.called
+        equality = (a == b).node.expr
+        calls = count_calls(lambda: env._refine_ranges(equality))
+        return [env.var_to_range[s.node.expr] for s in (a, b)], calls > 500
 
     def test_equal_ranges_are_not_solved(self):
         self.assertEqual(self.equate((2, 9), (2, 9)), ([ValueRanges(2, 9)] * 2, False))

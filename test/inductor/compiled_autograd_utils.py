@@ -1,5 +1,6 @@
 """What the tests that compare a compiled backward with an eager one have in common."""
 
+import contextlib
 import functools
 from collections import Counter
 
@@ -62,6 +63,30 @@ class OpRecorder:
             return gm(*args)
 
         return make_boxed_func(run)
+
+
+class _Enable(contextlib.ExitStack):
+    """Can be entered more than once."""
+
+    def __init__(self, compiler):
+        super().__init__()
+        self.compiler = compiler
+
+    def __enter__(self):
+        self.enter_context(torch._dynamo.compiled_autograd._enable(self.compiler))
+
+
+class EnableTestCase(TestCase):
+    def assertSameAsEager(self, job, backend="aot_eager", fullgraph=False):
+        """job(context) gives the same with and without _enable() for a context."""
+        torch.manual_seed(0)
+        expected = job(contextlib.nullcontext())
+        torch.manual_seed(0)
+        captures = counters["compiled_autograd"]["captures"]
+        actual = job(_Enable(torch.compile(backend=backend, fullgraph=fullgraph)))
+        self.assertEqual(actual, expected, exact_dtype=True)
+        self.assertGreater(counters["compiled_autograd"]["captures"], captures)
+        self.assertEqual(counters["compiled_autograd"]["fallbacks"], 0)
 
 
 class CompiledAutogradTestCase(TestCase):

@@ -37,6 +37,11 @@ class TestAccumulateIntoAddend(TestCase):
         code = self.check(device, fn, torch.randn(ROWS, WIDTH, device=device), 1)
         self.assertEqual(code.count(f"empty_strided_{device[:4]}(({ROWS}, "), 1)
 
+    @torch._inductor.config.patch(accumulate_into_addend=False)
+    def test_switch(self, device):
+        addend = torch.randn(ROWS, WIDTH, device=device)
+        self.check(device, lambda a, *args: rows(*args) + a, addend, 0)
+
     def test_transposed_addend(self, device):
         addend = torch.randn(WIDTH, ROWS, device=device).t()
         self.check(device, lambda a, *args: rows(*args) + a, addend, 1)

@@ -69,6 +69,16 @@ class TestAccumulate(CompiledAutogradTestCase):
     def test_tied_weight_across_segments(self, device):
         self.assertEqual(self.accumulate(lambda: Tied().to(device)), 0)
 
+    def test_hook_after_the_last_term(self, device):
+        def make():
+            model = Tied().to(device)
+            model.table.weight.register_post_accumulate_grad_hook(
+                lambda weight: (weight.grad.mul_(0.5), None)[1]
+            )
+            return model
+
+        self.assertEqual(self.accumulate(make), 0)
+
     def test_pin_check(self, device):
         self.accumulate(lambda: Shared().to(device), check=True)
 

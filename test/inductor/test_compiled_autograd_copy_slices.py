@@ -54,7 +54,7 @@ class TestCopySlices(CompiledAutogradTestCase):
         self.assertSameAsEager(job)
 
     @parametrize("checkpointed", [False, True])
-    def test_no_gradient_reaches_the_write(self, device, checkpointed):
+    def test_pin_no_gradient_reaches_the_write(self, device, checkpointed):
         def job(context):
             calls, x = torch.zeros((), device=device), matrix(device)
 

@@ -1,6 +1,6 @@
 # Owner(s): ["module: compiled autograd"]
 
-from compiled_autograd_utils import CompiledAutogradTestCase, leaf
+from compiled_autograd_utils import EnableTestCase, leaf
 
 import torch
 from torch._inductor.test_case import run_tests
@@ -23,7 +23,7 @@ class Recompute(torch.autograd.Function):
         return None, ctx.x.grad
 
 
-class TestCurrentGrad(CompiledAutogradTestCase):
+class TestCurrentGrad(EnableTestCase):
     def test_weight_tied_across_a_nested_backward(self, device):
         def job(context):
             weight = leaf(device, 1, 4)

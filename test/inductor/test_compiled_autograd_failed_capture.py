@@ -2,7 +2,7 @@
 
 import gc
 
-from compiled_autograd_utils import CompiledAutogradTestCase, leaf
+from compiled_autograd_utils import EnableTestCase, leaf
 
 import torch
 from torch._dynamo.utils import get_chromium_event_logger
@@ -17,7 +17,7 @@ class Boxed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grads: grads[0])
 
 
-class TestFailedCapture(CompiledAutogradTestCase):
+class TestFailedCapture(EnableTestCase):
     def fail_a_capture(self, device):
         """Returns the error, whose traceback keeps the capture alive."""
         loss = Boxed.apply(leaf(device, 1, 2)).sum()

@@ -1,6 +1,6 @@
 # Owner(s): ["module: compiled autograd"]
 
-from compiled_autograd_utils import CompiledAutogradTestCase
+from compiled_autograd_utils import EnableTestCase
 
 import torch
 from torch._inductor.test_case import run_tests
@@ -9,7 +9,7 @@ from torch.testing._internal.common_device_type import instantiate_device_type_t
 from torch.testing._internal.common_utils import parametrize
 
 
-class TestGradDtype(CompiledAutogradTestCase):
+class TestGradDtype(EnableTestCase):
     @parametrize("backend", ["aot_eager", "inductor"])
     def test_accumulation(self, device, backend):
         def job(context):

@@ -1,13 +1,13 @@
 # Owner(s): ["module: compiled autograd"]
 
-from compiled_autograd_utils import CompiledAutogradTestCase, leaf
+from compiled_autograd_utils import EnableTestCase, leaf
 
 from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import parametrize
 
 
-class TestNodeHooks(CompiledAutogradTestCase):
+class TestNodeHooks(EnableTestCase):
     def test_hooks_get_tuples(self, device):
         def job(context):
             x = leaf(device, 1, 2)

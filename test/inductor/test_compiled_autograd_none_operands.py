@@ -1,13 +1,13 @@
 # Owner(s): ["module: compiled autograd"]
 
-from compiled_autograd_utils import CompiledAutogradTestCase, NoGradient
+from compiled_autograd_utils import EnableTestCase, NoGradient
 
 import torch
 from torch._inductor.test_case import run_tests
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 
 
-class TestNoneOperands(CompiledAutogradTestCase):
+class TestNoneOperands(EnableTestCase):
     def check(self, device, fn):
         def job(context):
             x = torch.randn(2, 3, 4, device=device, requires_grad=True)

@@ -430,14 +430,17 @@ class TestCustomOpProperties(TestCase):
         with torch.library._scoped_library(next(NAMESPACES), "FRAGMENT") as library:
             try:
                 self.compare(device, program, define_ops_with_formulas(library))
-            except Exception:
+            except Exception as error:
                 # Some transforms of a write to a view do not compile with any op.
                 if program.transforms and program.compile_forward:
                     forward_only = replace(program, compile_backward=False)
                     try:
                         self.compare(device, forward_only, PLAIN_OPS)
+                    except type(error):
+                        if not isinstance(error, AssertionError):  # no wrong result
+                            reject()
                     except Exception:
-                        reject()
+                        raise error from None
                 raise
 
     def test_formulas_equal_plain_pytorch(self, device):

@@ -58,6 +58,14 @@ class TestOverwrittenInputs(TestCase):
 
         self.check(fn, device)
 
+    def test_pin_copy_of_a_column(self, device):
+        def fn(x, state):
+            result = x * state[:, 1].clone()
+            state.mul_(3)
+            return result
+
+        self.check(fn, device)
+
     def test_backward_writes_to_the_input_too(self, device):
         class Count(torch.autograd.Function):
             @staticmethod

@@ -229,10 +229,9 @@ class Sandbox:
         lines = "".join(f"{trailer}\n" for trailer in trailers)
         edit(self.checkout / f"patches/{name}.patch", "\n---\n", f"\n{lines}\n---\n")
 
-    def rename(self, old, new, *formerly):
+    def rename(self, old, new):
         """Gives a patch of the miniature series another name and subject."""
         patches = self.checkout / "patches"
-        self.mark(old, *(f"Formerly: {name}" for name in formerly))
         edit(patches / f"{old}.patch", "Subject: [core]", f"Subject: [{new}]")
         (patches / f"{old}.patch").rename(patches / f"{new}.patch")
         edit(patches / "series", f"{old}\n", f"{new}\n")

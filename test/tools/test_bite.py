@@ -93,8 +93,8 @@ def test_patches_run_on_what_they_need_and_results_are_kept(box, tmp_path):
     assert "only because it cannot be imported: test/dynamo/test_broken.py" in output
 
     patch = box.checkout / "patches/named.patch"
-    edit(patch, "New-File", "Formerly: old\nNeeds: third\nNew-File")
-    status, output = check("old")
+    edit(patch, "New-File", "Needs: third\nNew-File")
+    status, output = check("named")
     assert (status, "named 1 1 1 0" in output) == (0, True)
     logs = list(box.checkout.glob("build/bite/named/*.log"))
     assert len(logs) == 2

@@ -57,13 +57,11 @@ def test_branches_are_pushed_and_updated(box, pytorch):
     )
 
     write(box.checkout, {"torch/extra.py": "x = 2\n"})
-    box.rename("second", "next", "second")
     assert states(box, pytorch) == [
         *("pr/first: updated", "pr/second: updated", "pr/third: unchanged")
     ]
     git(pytorch, *PUSH)
     assert git(box.folder / "fork", "show", "pr/second:torch/extra.py") == "x = 2"
-    assert text(pytorch, "next").startswith("[next] Set c\n")
     assert states(box, pytorch, "--upstream") == ["pr/first: unchanged"]
 
 
@@ -136,3 +134,16 @@ def test_every_real_patch_applies_with_just_what_it_needs(real):
     real.tool("branches", pytorch)
     tips = git(pytorch, "branch", "--list", "pr/*", "--format=%(subject)").splitlines()
     assert sorted(tips) == sorted(patch.subject for patch in series.read())
+
+
+def test_branch_whose_patch_is_gone_is_listed_and_kept(box, pytorch):
+    box.tool("branches", pytorch, "--prefix", "pr/", "third")
+    box.rename("third", "last")
+    assert states(box, pytorch, "last") == [
+        "pr/third: no patch is named third now, so close its pull request",
+        "pr/last: created",
+    ]
+    assert branches(pytorch) == {
+        "pr/last": ["[last] Set l"],
+        "pr/third": ["[core] Set l"],
+    }

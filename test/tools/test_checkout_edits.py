@@ -46,14 +46,13 @@ BOTH = "docs/source/core.md\ntest/test_core.py"
 def test_edits_are_in_their_patch_s_commit(box, pytorch):
     file = box.checkout / "patches/checkout/first.diff"
     file.write_bytes(b"\r\n" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
-    box.rename("third", "last", "third")
     assert "by hand" not in box.tool("stack", pytorch).stdout
     assert touched(pytorch) == [BOTH, "", "test/test_core.py"]
     assert (pytorch / "test/test_core.py").read_text() == changed("a", "l")
     git(pytorch, "switch", "main")
     box.tool("branches", pytorch)
     assert touched(pytorch, "pr/second") == [BOTH, ""]
-    assert git(pytorch, "show", "pr/last:test/test_core.py") == changed("l").strip()
+    assert git(pytorch, "show", "pr/third:test/test_core.py") == changed("l").strip()
 
 
 def test_edits_mean_nothing_to_the_overlay(box, pytorch):
@@ -97,7 +96,6 @@ def test_edits_outlast_a_conflict(box, pytorch):
     "name, text, message",
     [
         ("fourth", None, "fourth.diff is named for no patch: rename or delete it"),
-        ("both", None, "was split: rename it for one of first, second"),
         ("second", "words\n", "patches/checkout/second.diff is damaged"),
         ("second", "--- a/x.py\n+++ b/x.py\n@@ -1 +1 @@\n-a\n+b\n", "outside test/"),
     ],
@@ -105,7 +103,5 @@ def test_edits_outlast_a_conflict(box, pytorch):
 def test_refusals(box, pytorch, name, text, message):
     folder = box.checkout / "patches/checkout"
     write(folder, {f"{name}.diff": text or (folder / "first.diff").read_text()})
-    for patch in ("first", "second"):
-        box.mark(patch, "Formerly: both")
     assert message in box.refused("stack", pytorch)
     assert git(pytorch, "branch") == "* main"

@@ -1,4 +1,4 @@
-"""The trailers Upstream and Formerly."""
+"""The Upstream trailer, and what becomes of a patch that is renamed."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from sandbox import commit, git, log, PATCHED, RELEASED, released, write
 
 def test_trailers_go_to_the_work_tree_and_back(box):
     box.tool("develop")
-    trailers = "Upstream: no, needs C++: a $lock\nFormerly: a\nFormerly: b\n"
+    trailers = "Upstream: no, needs C++: a $lock\n"
     message = f"[lazy] Edit\n\nWhy.\n\nPatch: lazy\n{trailers}"
     commit(box.work, message, {"torch/lazy.py": ""})
     box.tool("save")
@@ -21,7 +21,7 @@ def test_trailers_go_to_the_work_tree_and_back(box):
     box.tool("develop")
     assert git(box.work, "log", "-1", "--format=%B") == message.strip()
     pytorch = box.pytorch()
-    box.tool("stack", pytorch, "b")
+    box.tool("stack", pytorch, "lazy")
     assert log(pytorch, "%B") == ["[lazy] Edit", "", "Why."]
 
 
@@ -34,7 +34,6 @@ def test_trailers_go_to_the_work_tree_and_back(box):
         ("Upstream:", "write `Upstream: yes` or"),
         ("Upstream: yes\nUpstream: yes", "keep one"),
         ("Upstream: no, it needs\na lock", "put it on one line"),
-        ("Formerly: a, b", "'a, b' cannot name a patch"),
     ],
 )
 def test_malformed_trailer(box, trailer, message):
@@ -56,23 +55,10 @@ def test_only_patches_for_upstream(box):
     assert "first is not for" in box.refused("stack", "--upstream", pytorch, "first")
 
 
-def test_old_name_selects_every_patch_that_claims_it(box):
-    box.rename("first", "one", "first", "both")
-    box.mark("third", "Formerly: both", "Upstream: yes")
-    pytorch = box.pytorch()
-    box.tool("stack", pytorch, "both")
-    assert log(pytorch) == ["[one] Set a", "[core] Set l"]
-    box.tool("stack", pytorch, "second")  # which needs the old name
-    assert log(pytorch) == ["[one] Set a", "[core] Set c"]
-    assert "Left out one" in box.tool("stack", pytorch, "both", "--upstream").stdout
-    assert log(pytorch) == ["[core] Set l"]
-
-
-def test_lint_asks_for_upstream_and_for_current_names(box):
+def test_lint_asks_for_a_true_upstream_mark(box):
     box.copy("tools/checks")
-    box.rename("first", "one", "first")
-    box.mark("one", "Upstream: yes")
-    box.mark("second", "Upstream: no, too slow")
+    box.mark("first", "Upstream: no, too slow")
+    box.mark("second", "Upstream: yes")
     found = map(json.loads, box.run("-m", "checks.lint", "SERIES").stdout.splitlines())
     assert [(f["path"].rpartition("/")[2], f["name"]) for f in found] == [
         ("second.patch", "needs"),
@@ -84,11 +70,11 @@ def test_work_tree_of_a_release_takes_the_renamed_series(box):
     released("worktree", box.work, "series")
     write(box.work, {".git/info/exclude": "__pycache__/\n/torch/lib\nversion.py\n"})
     assert box.tool("save").stdout == "Nothing to save.\n"
-    box.rename("third", "last", "third")
+    box.rename("third", "last")
     box.mark("last", "Upstream: yes")
     box.tool("develop")
     assert git(box.work, "log", "-1", "--format=%b").endswith(
-        "Patch: last\nUpstream: yes\nFormerly: third"
+        "Patch: last\nUpstream: yes"
     )
     assert (box.core(), box.tool("save").stdout) == (PATCHED, "Nothing to save.\n")
 
@@ -108,28 +94,23 @@ def numbers(pytorch):
     return [" ".join(re.findall(r"/pull/(\d+)", message)) for message in messages]
 
 
-def test_pull_requests_follow_renames(box, submitted):
-    for old, new in (("first", "one"), ("third", "three")):
-        box.rename(old, new, old)
+def test_pull_requests_of_a_release_are_kept(box, submitted):
     for _ in range(2):
         assert "close" not in box.tool("stack", submitted).stdout
         assert numbers(submitted) == ["500", "501", "502"]
-    assert log(submitted) == ["[one] Set a", "[core] Set c", "[three] Set l"]
 
 
-def test_pull_requests_after_a_merge_and_a_split(box, submitted):
-    box.mark("first", "Formerly: second")
-    box.rename("second", "half", "third")
-    box.rename("third", "other-half", "third")
-    box.mark("first", "Formerly: never-sent")
+def test_pull_request_whose_patch_is_gone_is_listed(box, submitted):
+    box.rename("third", "last")
     output = box.tool("stack", submitted).stdout
-    assert numbers(submitted) == ["500", "502", ""]
+    assert numbers(submitted) == ["500", "501", ""]
     assert [line for line in output.splitlines() if "close" in line] == [
-        "No patch has the pull request of second now: close "
-        "https://github.com/pytorch/pytorch/pull/501"
+        "No patch has the pull request of third now: close "
+        "https://github.com/pytorch/pytorch/pull/502"
     ]
-    assert "close" not in box.tool("stack", submitted, "other-half").stdout
-    assert numbers(submitted) == [""]
+    assert "close" not in box.tool("stack", submitted).stdout
+    record = submitted / ".git/torch-patches/torch-patches.json"
+    assert "pull/502" in record.read_text()
 
 
 def test_damaged_record(box, submitted):

@@ -76,14 +76,17 @@ def pyrefly(files: Sequence[Path], patched: Path) -> Iterator[Finding]:
 
 def trailers(patches: Sequence[series.Patch]) -> Iterator[Finding]:
     """What the tool lets pass, so that older work trees open, but the series must not."""
-    names = {patch.name for patch in patches}
+    held_back = {patch.name for patch in patches if patch.upstream.startswith("no")}
     for patch in patches:
         file = series.ROOT / f"patches/{patch.name}.patch"
         if not patch.upstream:
             yield Finding(file, 1, "upstream", f"add the trailer {UPSTREAM_FORMS}")
-        for old in set(patch.needs) - names:
-            new = ", ".join(found.name for found in series.named(patches, [old]))
-            yield Finding(file, 1, "needs", f"{old} is an old name: it is now {new}")
+        if patch.upstream == "yes":
+            for name in filter(held_back.__contains__, patch.needs):
+                text = (
+                    f"it needs {name}, which is not for upstream: write `Upstream: no`"
+                )
+                yield Finding(file, 1, "needs", text)
 
 
 LINTERS: dict[str, Linter] = {"RUFF": ruff, "FORMAT": ruff_format, "PYREFLY": pyrefly}

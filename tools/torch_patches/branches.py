@@ -136,12 +136,12 @@ def _name_branches(
     git("check-ref-format", "--branch", f"{prefix}name")
     existing = git("for-each-ref", "--format=%(refname:strip=2)", "refs/heads").split()
     earlier = {name: b for b, name in record.names.items() if b.startswith(prefix)}
-    present = {patch.name for patch in everything}
+    for name in sorted(earlier.keys() - {patch.name for patch in everything}):
+        if (branch := earlier[name]) in existing:
+            print(f"{branch}: no patch is named {name} now, so close its pull request")
     names_of = {}
     for patch in patches:
-        olds = [old for old in patch.formerly if old not in present]
-        name = next((name for name in (patch.name, *olds) if name in earlier), "")
-        branch = names_of[patch.name] = earlier.pop(name, prefix + patch.name)
+        branch = names_of[patch.name] = earlier.get(patch.name, prefix + patch.name)
         for other in existing:
             in_the_way = f"{branch}/".startswith(f"{other}/")
             if in_the_way and (other != branch or branch not in record.names):

@@ -43,7 +43,10 @@ class Edit:
 def read(patches: Sequence[Patch]) -> list[Edit]:
     """The edits of the whole series, in its order."""
     files = sorted((series.ROOT / FOLDER).glob("[!.]*.diff"))
-    edits = [_read(file, _owner(file, patches)) for file in files]
+    for file in files:
+        if not any(patch.name == file.stem for patch in patches):
+            raise Refusal(f"{file} is named for no patch: rename or delete it")
+    edits = [_read(file, file.stem) for file in files]
     return [edit for patch in patches for edit in edits if edit.patch == patch.name]
 
 
@@ -59,19 +62,6 @@ def apply(
             except GitError:
                 notes.append(edit.advice(path))
     return tree, notes
-
-
-def _owner(file: Path, patches: Sequence[Patch]) -> str:
-    owners = [patch.name for patch in patches if patch.name == file.stem]
-    owners = owners or [patch.name for patch in patches if file.stem in patch.formerly]
-    if not owners:
-        raise Refusal(f"{file} is named for no patch: rename or delete it")
-    if len(owners) > 1:
-        raise Refusal(
-            f"{file} is named for a patch that was split: rename it for one of "
-            f"{', '.join(owners)}"
-        )
-    return owners[0]
 
 
 def _read(file: Path, patch: str) -> Edit:

@@ -52,9 +52,9 @@ def carry_over(
         for record in (*stacks.values(), own)
         for name, trailers in record.trailers.items()
     }
-    # The patches that are being sent have the first claim.
-    for name, trailers in _inherit(known, [*patches, *everything]).items():
-        if (address := _address(trailers)) not in shared.left_over:
+    taken = {_address(known[p.name]) for p in everything if p.name in known}
+    for name, trailers in known.items():
+        if (address := _address(trailers)) not in (*taken, *shared.left_over):
             shared.left_over.append(address)
             print(f"No patch has the pull request of {name} now: close {address}")
     for patch in patches:
@@ -65,20 +65,6 @@ def carry_over(
     for name, record in stacks.items():
         if name != branch:
             records.write(records.path(git, name), record)
-
-
-def _inherit(
-    known: dict[str, list[str]], patches: Sequence[Patch]
-) -> dict[str, list[str]]:
-    """Hands old names' pull requests to their patches, and returns those left over."""
-    taken = {_address(known[patch.name]) for patch in patches if patch.name in known}
-    for patch in patches:
-        for old in patch.formerly:
-            free = old in known and _address(known[old]) not in taken
-            if free and patch.name not in known:
-                known[patch.name] = known[old]
-                taken.add(_address(known[old]))
-    return {name: t for name, t in known.items() if _address(t) not in taken}
 
 
 def _address(trailers: Sequence[str]) -> str:

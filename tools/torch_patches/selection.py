@@ -15,16 +15,9 @@ def select(
         return series.select(patches, names) if names else list(patches), []
     obstacles = {p.name: why for p in patches if (why := _obstacle(patches, p))}
     if names:
-        wanted = []
-        for name in names:
-            found = series.named(patches, [name])
-            blocked = [patch.name for patch in found if patch.name in obstacles]
-            if name.removesuffix(".patch") in blocked or len(blocked) == len(found):
-                raise Refusal(
-                    f"{blocked[0]} {obstacles[blocked[0]]}: leave it out, or drop "
-                    "--upstream"
-                )
-            wanted += found
+        wanted = series.named(patches, names)
+        for name in (patch.name for patch in wanted if patch.name in obstacles):
+            raise Refusal(f"{name} {obstacles[name]}: leave it out, or drop --upstream")
     else:
         wanted = [patch for patch in patches if patch.upstream == "yes"]
     chosen = series.closure(patches, [p for p in wanted if p.name not in obstacles])
@@ -32,7 +25,7 @@ def select(
         raise Refusal(
             "no patch has `Upstream: yes` and needs only such patches: drop --upstream"
         )
-    left_out = dict.fromkeys(p.name for p in wanted if p.name in obstacles)
+    left_out = [patch.name for patch in wanted if patch.name in obstacles]
     return chosen, [f"Left out {name}, which {obstacles[name]}." for name in left_out]
 
 

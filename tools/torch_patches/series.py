@@ -34,7 +34,6 @@ class Patch:
     edits: str  # a diff of files that PyTorch has, or that an earlier patch adds
     new_files: Mapping[str, bytes]  # before the edits of later patches
     upstream: str = ""  # "yes", "no, REASON", or "" if the message does not say
-    formerly: tuple[str, ...] = ()  # the names of the patches that it came from
 
     @classmethod
     def parse(
@@ -42,16 +41,14 @@ class Patch:
     ) -> "Patch":
         """From the body of a message that still has our trailers."""
         body, found = split_trailers(text)
-        needs, formerly = tuple(found["Needs"]), tuple(found["Formerly"])
         upstream = trailers.upstream(name, text)
-        return cls(name, subject, body, needs, edits, files, upstream, formerly)
+        return cls(name, subject, body, tuple(found["Needs"]), edits, files, upstream)
 
     def __post_init__(self) -> None:
-        for name in (self.name, *self.formerly):
-            if not re.fullmatch(r"\w[\w.-]*", name):
-                raise Refusal(
-                    f"{name!r} cannot name a patch: use letters, digits and hyphens"
-                )
+        if not re.fullmatch(r"\w[\w.-]*", self.name):
+            raise Refusal(
+                f"{self.name!r} cannot name a patch: use letters, digits and hyphens"
+            )
         for path in self.new_files:
             _check_new_file(path, self.name)
 
@@ -65,8 +62,7 @@ class Patch:
     def own_trailers(self) -> list[str]:
         """Those that both its commit in the work tree and its .patch file have."""
         upstream = [f"Upstream: {self.upstream}"] if self.upstream else []
-        formerly = [f"Formerly: {name}" for name in self.formerly]
-        return upstream + formerly + self.needs_trailers()
+        return upstream + self.needs_trailers()
 
     def text(self) -> str:
         lines = self.own_trailers() + [f"New-File: {p}" for p in self.new_files]
@@ -117,13 +113,11 @@ def reorder(text: str, names: Sequence[str]) -> str:
 
 def check(patches: Sequence[Patch]) -> None:
     earlier: set[str] = set()
-    former: set[str] = set()
     owners: dict[str, str] = {}
-    names = {patch.name for patch in patches}
     for patch in patches:
         if patch.name in earlier:
             raise Refusal(f"two patches are named {patch.name}: rename or drop one")
-        for name in set(patch.needs) - earlier - former:
+        for name in set(patch.needs) - earlier:
             raise Refusal(
                 f"{patch.name} needs {name}, which is not before it in the series: "
                 "correct its Needs trailer or the order"
@@ -132,7 +126,6 @@ def check(patches: Sequence[Patch]) -> None:
             if (owner := owners.setdefault(path, patch.name)) != patch.name:
                 raise Refusal(f"{owner} and {patch.name} both add {path}: choose one")
         earlier.add(patch.name)
-        former.update({*patch.formerly} - names)
 
 
 def select(patches: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
@@ -141,21 +134,19 @@ def select(patches: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
 
 
 def named(patches: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
-    """The patches that have one of these names, or had it."""
     wanted = {name.removesuffix(".patch") for name in names}
-    for name in wanted - {n for p in patches for n in (p.name, *p.formerly)}:
+    for name in wanted - {patch.name for patch in patches}:
         known = ", ".join(patch.name for patch in patches)
         raise Refusal(f"the series has no patch {name}: choose from {known}")
-    return [patch for patch in patches if wanted & {patch.name, *patch.formerly}]
+    return [patch for patch in patches if patch.name in wanted]
 
 
 def closure(patches: Sequence[Patch], chosen: Iterable[Patch]) -> list[Patch]:
     """The chosen patches and all that they need, in the order of the series."""
     wanted = {patch.name for patch in chosen}
-    current = {patch.name for patch in patches}
     found = []
     for patch in reversed(patches):
-        if patch.name in wanted or wanted.intersection(patch.formerly) - current:
+        if patch.name in wanted:
             wanted.update(patch.needs)
             found.append(patch)
     return found[::-1]

@@ -5,7 +5,7 @@ import re
 from .errors import Refusal
 
 
-KEYS = ("Patch", "Upstream", "Formerly", "Needs", "New-File")
+KEYS = ("Patch", "Upstream", "Needs", "New-File")
 _TRAILER = re.compile(rf"^({'|'.join(KEYS)}):[ \t]*(.*?)[ \t\r]*(?:\n|\Z)", re.M)
 _WRAPPED = re.compile(r"^Upstream:.*\n(?![\w-]+:|\s*$)", re.M)
 

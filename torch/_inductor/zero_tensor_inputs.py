@@ -26,4 +26,8 @@ def with_allocated_zeros(compiled: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any) -> Any:
         return compiled(*pytree.tree_map_only(is_zero_tensor, _allocate, args))
 
+    # Dynamo's own marks would make it call `compiled` in place of the wrapper.
+    for name, value in getattr(compiled, "__dict__", {}).items():
+        if not name.startswith("_torchdynamo"):
+            setattr(wrapper, name, value)
     return wrapper

@@ -147,7 +147,7 @@ def _has_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
     )
 
 
-def _is_zeros(node: Node) -> bool:
+def _is_zeros(node: Any) -> bool:
     return node.target is aten.full.default and node.args[1] == 0
 
 
@@ -235,7 +235,7 @@ def _inverse_view(node: Any, layout: torch.Tensor) -> tuple[Any, ...] | None:
     if node.target not in _RESHAPES:
         return None
     source = node.args[0].meta["val"]
-    if has_free_symbols([source.shape, layout.shape, layout.stride()]):
+    if has_free_symbols([*source.shape, *layout.shape, *layout.stride()]):
         return None
     try:
         with V.fake_mode:
@@ -297,7 +297,7 @@ def _is_read_through_alias(graph: Graph, total: Node) -> bool:
     return False
 
 
-def _extent(x: torch.Tensor) -> tuple[Any, Any]:
+def _extent(x: Any) -> tuple[Any, Any]:
     end = compute_required_storage_length(x.shape, x.stride(), x.storage_offset())
     return x.storage_offset() * x.itemsize, end * x.itemsize
 
@@ -355,8 +355,9 @@ def _accumulate_into_addend(graph: Graph, node: Node) -> None:
     if term is None or not _has_strides(layout, root.meta["val"]):
         return
 
+    names = [argument.name for argument in term.op._schema.arguments[1:]]
+
     def named(args: Sequence[Any], kwargs: Any, total: Any) -> dict[str, Any]:
-        names = [argument.name for argument in term.op._schema.arguments[1:]]
         bases = {
             f"_{accumulate.TOTAL}_base_index": 0,
             "_all_bases": immutable_list([total]),
@@ -369,7 +370,7 @@ def _accumulate_into_addend(graph: Graph, node: Node) -> None:
         call = graph_call_function(graph, hop, term.op, **kwargs)
         result = graph_call_function(graph, operator.getitem, call, 1)
     if traced := node.meta.get("eager_input_vals"):
-        call.meta["eager_input_vals"] = (term.op,), named(*traced, layout)
+        call.meta["eager_input_vals"] = (term.op,), named(traced[0], traced[1], layout)
     root.replace_all_uses_with(result)
     graph.erase_node(root)
     graph.erase_node(node)

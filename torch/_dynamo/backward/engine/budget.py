@@ -45,7 +45,7 @@ _FIRST_BAR, _LAST_BAR = 32, 2048
 # The captures of one graph that is in debt, and those of them that were never used again.
 _MAX_VARIANTS, _MAX_UNUSED = 12, 6
 _MAX_SIGHTINGS = 4096
-# A line is sampled once it has had this many more refusals than its hits make up for.
+# A line is sampled once its `refusals` reach this, which three in a row do.
 _SAMPLED_AT = 4
 _MAX_SKIPS = 64
 # The nodes that the misses of one line may add to the engine's cache.

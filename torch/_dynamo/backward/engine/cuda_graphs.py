@@ -21,7 +21,7 @@ import torch
 from torch._subclasses.fake_tensor import get_plain_tensors
 from torch.fx import Graph
 
-from ..graph.nodes import label
+from ..graph.nodes import is_aot, is_leaf, label
 
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def managers() -> list[Any]:
 
 def has_recorded_forward(run: "Run") -> bool:
     return any(m.running_forwards_with_pending_backwards for m in managers()) and any(
-        hasattr(getattr(node, "_forward_cls", None), "_aot_id") for node in run.nodes
+        map(is_aot, run.nodes)
     )
 
 
@@ -84,6 +84,6 @@ def _out_of_pools(run: "Run", grads: Any) -> Any:
         return grad.clone() if is_pooled else grad
 
     for node in run.nodes if run.arguments.accumulate_grad else ():
-        if type(node) is torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
+        if is_leaf(node):
             node.variable.grad = moved(node.variable.grad)
     return list(map(moved, grads))

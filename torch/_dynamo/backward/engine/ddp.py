@@ -13,6 +13,7 @@ import torch
 from torch.autograd.variable import _compiled_final_callbacks
 from torch.nn.parallel.distributed import _live_reducers
 
+from ..graph.nodes import is_leaf
 from ..reasons import Kind, Reason
 from .fallback import NotCompiled
 from .task import call_in_task
@@ -50,7 +51,7 @@ def _find(nodes: Iterable[Any]) -> dict[int, list[tuple[Any, int]]]:
     found: dict[int, list[tuple[Any, int]]] = {}
     reducers = list(_live_reducers)
     for node in nodes:
-        if type(node) is torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
+        if is_leaf(node):
             leaf = node.variable
             for reducer in reducers:
                 if (index := reducer.index_of(leaf)) is not None:

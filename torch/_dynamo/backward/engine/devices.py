@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch._inductor.custom_op_key import nodes_of
 from torch.fx import GraphModule
 
 from ..graph.nodes import is_foreign
@@ -24,8 +25,7 @@ def needed_by(
 ) -> torch.device | None:
     """Returns the device that has to be current, if any. Raises if that is in doubt."""
     devices = {t.device for t in inputs if t.device.type in ("cuda", "xpu")}
-    graphs = (m.graph for m in gm.modules() if isinstance(m, GraphModule))
-    if not devices or not any(is_foreign(n) for g in graphs for n in g.nodes):
+    if not devices or not any(map(is_foreign, nodes_of(gm))):
         return None
     others = sorted(str(device) for device in devices if not _is_current(device))
     if len(devices) > 1 or (others and policy.screens):

@@ -19,7 +19,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._functorch import is_legacy_batchedtensor
@@ -77,22 +77,23 @@ def reason_for(error: Exception, place: str) -> Reason:
     return Reason.of_error(error, place)
 
 
-def user_frame() -> tuple[int, str]:
+class Line(NamedTuple):
+    filename: str
+    lineno: int
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}"
+
+
+def user_frame() -> tuple[int, Line]:
     """
     Finds the innermost frame outside torch. Returns the stacklevel with which the
-    caller can warn at that frame, and its "file:line".
+    caller can warn at that frame, and its line.
     """
     level, frame = 1, sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
         level, frame = level + 1, frame.f_back
-    return level, f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def user_line() -> tuple[str, int]:
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    return level, Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def report(reasons: Sequence[Reason], line: tuple[str, int]) -> None:

@@ -9,15 +9,13 @@ gain only where there is more to fuse with: an accumulation into .grad, or a hoo
 from collections.abc import Sequence
 from typing import Any
 
-import torch
+from ..graph.nodes import is_aot, is_leaf
 
 
 # A compiled forward with this many inputs that require grad is a model, and not a block.
 _MIN_INPUTS = 64
 # This many nodes beside it are a loss function.
 _MAX_OTHER_NODES = 12
-
-_Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def does_all_the_work(roots: Sequence[Any]) -> bool:
@@ -27,18 +25,17 @@ def does_all_the_work(roots: Sequence[Any]) -> bool:
         if node is None or count > _MAX_OTHER_NODES:
             return False
         successors = [successor for successor, _ in node.next_functions if successor]
-        leaves = [successor for successor in successors if type(successor) is _Leaf]
+        leaves = list(filter(is_leaf, successors))
         if len(leaves) >= _MIN_INPUTS:
             # With a BackwardState, the eager engine would run it uncompiled.
-            is_aot = hasattr(getattr(node, "_forward_cls", None), "_aot_id")
-            if not is_aot or node._compiled_autograd_backward_state is not None:
+            if not is_aot(node) or node._compiled_autograd_backward_state is not None:
                 return False
             # Either answer is correct, so a sample will do.
             if any(map(_has_more_to_do, leaves[:: len(leaves) // 3])):
                 return False
             is_found = True
         if len(leaves) < len(successors):
-            pending += {s: None for s in successors if type(s) is not _Leaf}
+            pending += {s: None for s in successors if not is_leaf(s)}
     return is_found
 
 

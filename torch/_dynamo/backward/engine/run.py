@@ -96,7 +96,7 @@ class Run:
         self.id: int = next(_ids) if self.outer is None else self.outer.id
         # The file and the line in the user's code that started the outermost backward.
         self.line: tuple[str, int] = (
-            fallback.user_line() if self.outer is None else self.outer.line
+            fallback.user_frame()[1] if self.outer is None else self.outer.line
         )
         self.row = report.row_of(self.line)
         self.row.backwards += self.outer is None

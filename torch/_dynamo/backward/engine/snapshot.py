@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..graph.nodes import is_leaf
+
 
 class Snapshot:
     """It holds most of what the engine's cache key holds, and keeps no tensor alive."""
@@ -19,7 +21,7 @@ class Snapshot:
         self._has_grad = {
             i: node.variable.grad is not None
             for i, node in enumerate(nodes)
-            if _is_leaf(node)
+            if is_leaf(node)
         }
         parameters = frozenset(leaves_of(nodes, torch.nn.Parameter))
         # Equal for graphs that differ only in their sizes, dtypes, hooks and .grad.
@@ -52,16 +54,12 @@ class Snapshot:
 
 def leaves_of(nodes: Sequence[Any], kind: type = torch.Tensor) -> set[StorageWeakRef]:
     # A weak reference to the tensor itself would make swap_tensors raise.
-    leaves = (node.variable for node in nodes if _is_leaf(node))
+    leaves = (node.variable for node in nodes if is_leaf(node))
     return {
         StorageWeakRef(leaf.untyped_storage())
         for leaf in leaves
         if isinstance(leaf, kind) and torch._C._has_storage(leaf)
     }
-
-
-def _is_leaf(node: Any) -> bool:
-    return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -17,8 +17,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from ...external_utils import call_accumulate_grad, call_hook, cast_grad
-from .nodes import is_sum, Role
+from ...external_utils import call_hook, cast_grad
+from .nodes import accumulations, is_sum, Role
 
 
 _T = TypeVar("_T")
@@ -30,7 +30,7 @@ class ByDtypes(Generic[_T]):
 
     def __init__(self, gm: GraphModule, make: Callable[[GraphModule], _T]) -> None:
         self._gm, self._make = gm, make
-        self._leaves = [node.args[0].args[1] for node in _accumulations(gm.graph)]
+        self._leaves = [node.args[0].args[1] for node in accumulations(gm.graph)]
         self._has_aot_backward = any(
             "result_dtype" in node.meta for node in gm.graph.nodes
         )
@@ -75,7 +75,7 @@ class ByDtypes(Generic[_T]):
 
         output: Any = graph.output_node()
         grads = list(output.args[0])
-        for node, leaf in zip(_accumulations(graph), leaves):
+        for node, leaf in zip(accumulations(graph), leaves):
             node.update_arg(2, self._give_dtype(node.args[2], leaf.grad_dtype))
         for i, (grad, leaf) in enumerate(zip(grads, leaves)):
             if leaf is not None:
@@ -114,10 +114,6 @@ class ByDtypes(Generic[_T]):
                 metadata[index] = (*metadata[index][:-1], None)
                 source.update_arg(1, metadata)
         return grad if dtype is None else _cast(grad, dtype)
-
-
-def _accumulations(graph: Graph) -> list[Any]:
-    return graph.find_nodes(op="call_function", target=call_accumulate_grad)
 
 
 def _cast(grad: Node, dtype: torch.dtype) -> Node:

@@ -134,6 +134,11 @@ def is_aot(ctx: Any) -> bool:
     return hasattr(getattr(ctx, "_forward_cls", None), "_aot_id")
 
 
+def is_leaf(node: Any) -> bool:
+    """Whether an autograd node accumulates into a .grad."""
+    return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
 def function_of(item: Any) -> Any:
     """Returns the user's function behind an item of `hooks`, which may be a ctx."""
     if isinstance(item, torch._C._FunctionBase):

@@ -48,11 +48,17 @@ class BySharedLeaves(Generic[_T]):
         for last, sums in list(_sums(graph)):
             for total in sums:
                 term = total.args[0]
-                with graph.inserting_after(term):
-                    args = *last.args[:-2], term, False
-                    early = graph.call_function(last.target, args)
-                # It belongs to no autograd node, so DDP does not take the gradient yet.
-                early.meta = {"call": term.meta["call"], "has_grad": True}
+                with graph.inserting_before(term.next):
+                    # A graph with hooks reads .grad right before each accumulation.
+                    args = [
+                        graph.node_copy(arg) if "call" in arg.meta else arg
+                        for arg in last.args[:-2]
+                    ]
+                    early = graph.call_function(last.target, (*args, term, False))
+                for node in early, *(arg for arg in args if "call" in arg.meta):
+                    # It belongs to no autograd node, so DDP does not take the gradient yet.
+                    node.meta = {"call": term.meta["call"]}
+                early.meta["has_grad"] = True
                 total.replace_all_uses_with(total.args[1])
                 graph.erase_node(total)
         gm = _LazyGraphModule(self._gm, graph, type(self._gm).__name__)

@@ -8,6 +8,8 @@ from torch._higher_order_ops.map import map_impl
 from torch._higher_order_ops.scan import scan_op
 from torch.fx import Graph, GraphModule, Node
 
+from .nodes import reads_data
+
 
 def with_opaque_regions(gm: GraphModule, prefix: str, hide: bool = True) -> GraphModule:
     """
@@ -76,6 +78,7 @@ def _hide(gm: GraphModule, node: Node) -> None:
 
     attributes = [x for x in node.all_input_nodes if x.op == "get_attr"]
     node.target, node.args, node.kwargs = call_region, tuple(inputs.values()), {}  # type: ignore[assignment]
+    node.meta["is_region"] = True
     for attribute in attributes:
         if not attribute.users:
             gm.graph.erase_node(attribute)
@@ -88,15 +91,9 @@ def needs_scalar_outputs(gm: GraphModule) -> bool:
     a subgraph.
     """
     _, *subgraphs = (m for m in gm.modules() if isinstance(m, GraphModule))
+    inner = (node for subgraph in subgraphs for node in subgraph.graph.nodes)
     return bool(subgraphs) and (
-        any(map(_reads_tensor_data, subgraphs)) or any(map(_has_loop, (gm, *subgraphs)))
-    )
-
-
-def _reads_tensor_data(gm: GraphModule) -> bool:
-    tags = {tag for node in gm.graph.nodes for tag in getattr(node.target, "tags", ())}
-    return bool(
-        tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        any(map(reads_data, inner)) or any(map(_has_loop, (gm, *subgraphs)))
     )
 
 

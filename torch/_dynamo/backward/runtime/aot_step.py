@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._inductor.custom_op_key import nodes_of
 from torch.fx import GraphModule
 
 from ..engine.run import take_over
@@ -30,14 +31,13 @@ def why_not_inlined(
         return Reason(Kind.NOT_INLINED, "recomputes random numbers")
     if metadata.num_tensors_saved_with_no_vc_check:
         return Reason(Kind.NOT_INLINED, "takes tensors that were set on a ctx")
-    for module in bw_module.modules():
-        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
-            # That is an index into a table of the process that traced the graph, which
-            # may have come from a cache. A warm cache is not to change the program.
-            if "kernel_idx" in node.kwargs:
-                return Reason(Kind.NOT_INLINED, "launches a user's kernel")
-            if getattr(node.target, "namespace", None) == "streams":
-                return Reason(Kind.NOT_INLINED, "uses streams")
+    for node in nodes_of(bw_module):
+        # That is an index into a table of the process that traced the graph, which may
+        # have come from a cache. A warm cache is not to change the program.
+        if "kernel_idx" in node.kwargs:
+            return Reason(Kind.NOT_INLINED, "launches a user's kernel")
+        if getattr(node.target, "namespace", None) == "streams":
+            return Reason(Kind.NOT_INLINED, "uses streams")
     return None
 
 

@@ -26,7 +26,7 @@ from ..report import Row
 def cannot_run_twice(node: Node, gm: GraphModule) -> bool:
     """`gm` has the subgraphs that the node refers to."""
     op = node.target
-    if nodes.is_foreign(node) or getattr(op, "__name__", "") == "call_region":
+    if nodes.is_foreign(node) or node.meta.get("is_region"):
         return True
     if isinstance(op, OpOverload):
         is_random = torch.Tag.nondeterministic_seeded in op.tags
@@ -37,12 +37,6 @@ def cannot_run_twice(node: Node, gm: GraphModule) -> bool:
     bodies = [body for name, body in gm.named_children() if name in names]
     inside = ((n, body) for body in bodies for n in body.graph.nodes)  # type: ignore[union-attr]
     return not bodies or any(cannot_run_twice(*pair) for pair in inside)  # type: ignore[arg-type]
-
-
-def is_checkable(inputs: Sequence[Tensor]) -> bool:
-    """A subclass runs its own Python for each op."""
-    plain = Tensor, torch.nn.Parameter
-    return all(type(t) in plain and t.layout == torch.strided for t in inputs)
 
 
 def run_both(

@@ -15,10 +15,10 @@ from ... import config
 from ...backends.registry import get_default_backend
 from ...eval_frame import OptimizedModule
 from ...utils import get_optimize_ddp_mode
-from ..engine import interrupts
+from ..engine import cuda_graphs, interrupts
 from ..engine.fallback import NotCompiled
 from ..engine.run import Run, take_over
-from ..graph.nodes import argument_of, is_formula, is_python, label
+from ..graph.nodes import are_plain, argument_of, is_formula, is_python, label
 from ..graph.subgraphs import needs_scalar_outputs
 from ..policy import CompilerFn, Fallback
 from ..reasons import Kind, Reason
@@ -91,6 +91,7 @@ class CompiledGraph:
         # GraphModule puts the stubs of its subgraphs back.
         for module in gm.modules():
             _LazyGraphModule.force_recompile(module)  # type: ignore[arg-type]
+        self.reads_seed_on_host = cuda_graphs.reads_seed_on_host(gm.graph)
         self.has_python = any(map(is_python, gm.graph.nodes))
         self.needs_scalar_outputs = needs_scalar_outputs(gm)
         # Bounded, as a loop may well make a new compiler for each step.
@@ -133,7 +134,7 @@ class CompiledGraph:
 
     def _checked(self, request: Request) -> Any:
         version, run = request.version, request.run
-        if not check.is_checkable(request.args[0]):
+        if not are_plain(request.args[0]):
             return request.call()
         if not version.checks_left:
             try:

@@ -23,7 +23,7 @@ from torch.fx import Node
 from ... import config
 from ...exc import FailOnRecompileLimitHit, RecompileError, Unsupported, UserError
 from ...resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
-from ..engine import cuda_graphs, interrupts
+from ..engine import interrupts
 from ..engine.run import own_run, Phase, Run
 from ..graph import nodes
 from ..policy import Fallback
@@ -123,7 +123,7 @@ def as_requested(frame: Any, fullgraph: bool) -> Generator[None]:
             if is_first or is_graph:
                 stack.enter_context(_eager_layouts())
                 stack.enter_context(_bounded_fusions())
-            if cuda_graphs.reads_seed_on_host(request.graph.gm.graph):
+            if request.graph.reads_seed_on_host:
                 # Inductor then leaves the seed on the host, and records no CUDA graph.
                 stack.enter_context(torch._inductor.config.patch(graph_partition=False))
             if request.graph.needs_scalar_outputs and (is_first or is_graph):

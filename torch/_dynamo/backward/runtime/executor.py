@@ -18,55 +18,25 @@ while it runs. The values are in a list, and not in locals, so that another exec
 take over in the middle of a backward.
 """
 
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate
 
 from ...external_utils import call_backward
 from ..engine.run import Run
-from ..graph.nodes import Form, read_of
+from ..graph.nodes import Form, PLAIN_TYPES, read_of
 from ..graph.sizes import entry_of, Pattern, Symbol
+from ..plan.slots import last_uses, Slots
 from ..plan.split import Kind, Part
 from ..policy import CompilerFn
 from . import untraced
 from .compilers import Version
 from .dynamo import NotTraced
 from .segments import Aliases, Segment, share_graphs
-
-
-_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
-
-
-class Slots:
-    """Assigns each input and node result of a graph an index in the list of values."""
-
-    def __init__(self, root: GraphModule, graph: Graph) -> None:
-        self.output = graph.output_node()
-        used = [n for n in graph.nodes if n.users and n.op != "placeholder"]
-        reads = {node: read for node in used if (read := read_of(node))}
-        inputs = {node: i for node, (name, i) in reads.items() if name == "inputs"}
-        self._inputs = sorted(set(inputs.values()))
-        places = {index: slot for slot, index in enumerate(self._inputs)}
-        self.of = {node: places[index] for node, index in inputs.items()}
-        self._rest: list[Any] = []
-        for node in used:
-            if node not in reads:
-                self.of[node] = len(places) + len(self._rest)
-                is_attr = node.op == "get_attr"
-                self._rest.append(
-                    operator.attrgetter(node.target)(root) if is_attr else None
-                )
-
-    def take(self, inputs: list[Tensor]) -> list[Any]:
-        """Returns the initial list of values. Clears `inputs`, as a boxed call does."""
-        values = [*map(inputs.__getitem__, self._inputs), *self._rest]
-        inputs.clear()
-        return values
 
 
 class Stopped(Exception):
@@ -100,19 +70,21 @@ class Executor:
         is_whole: bool,
         has_checkpoints: bool,
     ) -> None:
-        self._slots, self.parts, self.is_whole = slots, parts, is_whole
+        self._slots, self.parts = slots, parts
+        # What it runs eagerly and why, for the report.
+        self.notes: list[str] = []
         segments = {
             i: Segment(gm, part, forms, pattern, is_whole)
             for i, part in enumerate(parts)
             if part.kind is Kind.SEGMENT
         }
         # The engine has chosen the dynamic sizes of a whole backward, and caches it.
-        self._whole = segments[0] if is_whole else None
+        self.whole = segments[0] if is_whole else None
         if not is_whole:
             share_graphs(list(segments.values()))
 
         writer = _Writer(slots, pattern)
-        for i, (part, frees) in enumerate(zip(parts, _last_uses(parts, slots))):
+        for i, (part, frees) in enumerate(zip(parts, last_uses(parts, slots))):
             if part.kind is Kind.SEGMENT:
                 writer.segment(SegmentCall(segments[i], i, has_checkpoints), frees)
             elif part.kind is Kind.RECOMPUTATION:
@@ -124,9 +96,9 @@ class Executor:
         self._run = writer.finish()
 
     def compile_if_whole(self, compiler: CompilerFn) -> None:
-        if self._whole is not None:
-            no_aliases = tuple(range(len(self._whole.taken["inputs"])))
-            self._whole.graph_for(no_aliases).version(compiler)
+        if self.whole is not None:
+            no_aliases = tuple(range(len(self.whole.taken["inputs"])))
+            self.whole.graph_for(no_aliases).version(compiler)
 
     def __call__(self, values: list[Any], *args: Any) -> Any:
         """`args` are the generated function's other arguments. See _Writer.finish()."""
@@ -138,17 +110,6 @@ class Executor:
             e.taken.clear()
             e.done = {n for p in self.parts[: e.call.position] for n in p.nodes}
             raise
-
-
-def _last_uses(parts: Sequence[Part], slots: Slots) -> list[list[int]]:
-    """Returns, for each part, the slots whose last use is in that part."""
-    needed = set(map(slots.of.get, slots.output.all_input_nodes))
-    last_uses = []
-    for part in reversed(parts):
-        taken = {slots.of[node] for node in part.args if node in slots.of}
-        last_uses.append(sorted(taken - needed))
-        needed |= taken
-    return last_uses[::-1]
 
 
 class _Code(str):
@@ -305,7 +266,7 @@ class SegmentCall:
         """
         if self._is_sorted or (
             len(set(map(id, inputs))) == len(inputs)
-            and _PLAIN_TENSORS.issuperset(map(type, inputs))
+            and PLAIN_TYPES.issuperset(map(type, inputs))
         ):
             return self._no_aliases, ()
         tensors = {id(value): value for value in inputs if isinstance(value, Tensor)}

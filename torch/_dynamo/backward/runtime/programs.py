@@ -28,11 +28,12 @@ from ..plan.planner import (
     Plan,
     Planner,
 )
+from ..plan.slots import Slots
 from ..policy import CompilerFn
 from ..reasons import Kind, Reason
 from .check import cannot_run_twice
 from .compilers import default_compiler, DefaultCompiler
-from .executor import Executor, Slots, Stopped
+from .executor import Executor, Stopped
 
 
 program_log = getArtifactLogger(__name__, "compiled_autograd")
@@ -55,8 +56,6 @@ class Programs:
         # The size pattern that the executors were built for.
         self._pattern = sizes.pattern
         self._executors: dict[Plan, Executor] = {}
-        # For each plan, what it runs eagerly and why.
-        self._eager: dict[Plan, list[str]] = {}
         self._is_reentrant = any(map(is_reentrant_checkpoint, gm.graph.nodes))
         self._first_compiler: CompilerFn | None = None
         # Why each callee is a step, and the compiler with which that was last checked.
@@ -92,13 +91,13 @@ class Programs:
         plan = self._plan(run, compiler, frames, hooks, buckets)
         executor = self._executor(plan, hooks)
 
-        for i in self._inputs_to_move if executor.is_whole else ():
+        for i in self._inputs_to_move if executor.whole else ():
             inputs[i] = inputs[i].pin_memory().cuda(non_blocking=True)
         values = self._slots.take(inputs)
         done: set[Node] = set()
         while True:
-            if eager := self._eager[plan]:
-                run.row.note("Step", eager)
+            if executor.notes:
+                run.row.note("Step", executor.notes)
             try:
                 return executor(
                     values, sizes, scalars, hooks, packed, run, compiler, waiting
@@ -110,7 +109,9 @@ class Programs:
             plan = self._plan(run, compiler, frames, hooks, buckets)
             executor = self._executor(plan, hooks)
             if done or pattern is not self._pattern:
+                notes = executor.notes
                 executor = self._make_executor(plan, pattern, done)
+                executor.notes = notes
 
     def _compiler(self, run: Run) -> CompilerFn:
         compiler_fn = run.policy.compiler_fn
@@ -158,7 +159,7 @@ class Programs:
         if executor is None:
             executor = self._make_executor(plan, self._pattern, ())
             self._executors[plan] = executor
-            self._eager[plan] = self._explain(plan, hooks)
+            executor.notes = self._explain(plan, hooks)
             if plan.frames or self._is_reentrant:
                 graph_break_log.debug(
                     "The backward at %s recomputes its checkpoints eagerly, between segments",

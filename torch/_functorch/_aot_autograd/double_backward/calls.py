@@ -68,7 +68,7 @@ class Call:
         except RuntimeError:  # an inference tensor has none
             self.versions = [None if t.is_inference() else t._version for t in tensors]
         is_random = source.is_random is not False
-        self.random_states = random_states(replay.devices) if is_random else None
+        self.random_states: Any = random_states(replay.devices) if is_random else None
 
     def release(self) -> None:
         """Called by a backward that does not keep the graph."""

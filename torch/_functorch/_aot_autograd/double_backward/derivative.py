@@ -30,7 +30,6 @@ class _Derivative:
         self._source, self._wanted, self._given = source, wanted, given
         self._is_compiled, self._is_checked = True, False
 
-        @torch._dynamo.allow_in_graph  # type: ignore[misc]
         def derivative(*args: Any) -> Any:
             found, witnesses = self._compute(*args)
             _refuse_delayed_errors(found, args)
@@ -38,6 +37,7 @@ class _Derivative:
 
         # FX would take it for an attribute of torch.
         derivative.__module__ = "double_backward"
+        torch._dynamo.allow_in_graph(derivative)
 
         def backend(gm: GraphModule, inputs: Any) -> Any:
             self._is_checked = False

@@ -61,13 +61,13 @@ class _WithoutEffects(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(
-        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not has_effects(op):
-            return op(*args, **(kwargs or {}))
-        if isinstance(op, torch._ops.OpOverload) and op._schema.returns:
+        if not has_effects(func):
+            return func(*args, **(kwargs or {}))
+        if isinstance(func, torch._ops.OpOverload) and func._schema.returns:
             raise Unsupported(
-                f"{op} has an effect and a result, so it cannot run again"
+                f"{func} has an effect and a result, so it cannot run again"
             )
         return None
 
@@ -82,7 +82,7 @@ def _in_any_grad_mode(backward: GraphModule) -> GraphModule:
 
 
 class _Interpreter(Interpreter):
-    def run_node(self, node: Node) -> Any:
+    def run_node(self, node: Node) -> Any:  # type: ignore[override]
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         body: Any = args[0] if args else None
         # See Note [Backward functions that depend on grad mode]
@@ -223,7 +223,8 @@ class Replay:
             aten.cudnn_batch_norm,
             aten.cudnn_batch_norm_backward,
         ]
-        traced = aot_function(forward, leave, None, leave, get_decompositions(norms))
+        table: Any = get_decompositions(norms)
+        traced = aot_function(forward, leave, None, leave, table)
         try:
             traced(*(inputs[i] for i in places))
         except _Traced as e:

@@ -20,7 +20,7 @@ class BoxedSquare(torch.autograd.Function):
         return grads[0] * 2 * ctx.saved_tensors[0]
 
 
-class TestRefusal(CompiledAutogradTestCase):
+class TestDeferredErrors(CompiledAutogradTestCase):
     def test_graph_can_still_run_eagerly(self, device):
         x = leaf(device, 1, 2)
         loss = BoxedSquare.apply(x.sin()).sum()
@@ -33,7 +33,7 @@ class TestRefusal(CompiledAutogradTestCase):
         self.assertEqual(x.grad, (2 * x).sin())
 
 
-instantiate_device_type_tests(TestRefusal, globals(), only_for=("cpu", "cuda"))
+instantiate_device_type_tests(TestDeferredErrors, globals(), only_for=("cpu", "cuda"))
 
 if __name__ == "__main__":
     run_tests()
