@@ -25,7 +25,8 @@ class TestFusionAllocation(TestCase):
         torch._dynamo.reset()
         metrics.reset()
         options = {"max_fusion_allocation_ratio": ratio}
-        result = torch.compile(chain, fullgraph=True, options=options)(x, weights, lasts)
+        compiled = torch.compile(chain, fullgraph=True, options=options)
+        result = compiled(x, weights, lasts)
         self.assertEqual((result, lasts), (chain(x, weights, twins), twins))
         return metrics.generated_kernel_count
 
