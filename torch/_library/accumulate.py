@@ -33,8 +33,9 @@ _INHERITED_TAGS = {
 
 def find(op: object) -> OpOverload | None:
     """Returns the accumulating form that is registered for `op`."""
-    entry = singleton.get(op.name()) if isinstance(op, OpOverload) else None
-    return None if entry is None else entry.accumulating_form
+    if not isinstance(op, OpOverload):
+        return None
+    return singleton.find(op.name()).accumulating_form
 
 
 def register(op: OpOverload, fn: Callable[..., object], lib: "Library") -> None:

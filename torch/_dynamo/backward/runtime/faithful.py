@@ -93,13 +93,15 @@ def check_side_effect(output: Any, item: Any, attribute: str = "") -> None:
         return
     # Deferred because those modules import this one.
     from ...variables.base import AttributeMutationExisting, ValueMutationExisting
+    from ...variables.user_defined import UserDefinedObjectVariable
 
     existing = AttributeMutationExisting, ValueMutationExisting
     if not isinstance(item.mutation_type, existing):
         return
     if item.is_tensor() and attribute == "grad":
         return
-    if not issubclass(type(getattr(item, "value", None)), torch._C._FunctionBase):
+    changed = item.value if isinstance(item, UserDefinedObjectVariable) else None
+    if not issubclass(type(changed), torch._C._FunctionBase):
         _refuse(Kind.SIDE_EFFECT)
 
 

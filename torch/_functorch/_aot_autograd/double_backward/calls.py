@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.symbolic_convert import tls as dynamo_tls
 
 from .refusal import Unsupported
 from .replay import random_states, Replay
@@ -101,6 +100,8 @@ def recorded(
     run: Callable[[list[Any]], Any], mod: torch.nn.Module, args: Sequence[Any]
 ) -> Callable[[list[Any]], Any]:
     """`run` is what AOTAutograd has made of `mod`. Returns it, with its calls recorded."""
+    from torch._dynamo.symbolic_convert import tls as dynamo_tls  # an import cycle
+
     function: Any = getattr(inspect.unwrap(run), "__self__", None)
     tx = getattr(dynamo_tls, "current_tx", None)
     if tx is None or not hasattr(function, "_aot_id"):  # no backward, or no Dynamo
