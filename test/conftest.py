@@ -1,4 +1,8 @@
+import gc
 import importlib.util
+import shutil
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,6 +21,34 @@ def series_is_on():
 
 def pytest_report_header():
     return f"torch-patches: the series is {'on' if series_is_on() else 'OFF'}"
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise walk every module that the tests import.
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def compile_cache():
+    """One for each process, where Inductor's TestCase would make one for each test."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", folder)
+        patch.setenv("INDUCTOR_TEST_DISABLE_FRESH_CACHE", "1")
+        # Each new process would compile a probe for each of the CPU's vector units.
+        patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+        yield Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def only_kernels_are_cached(compile_cache):
+    """
+    Kernels take most of the time to compile. They are kept, in folders of two letters,
+    since their key is their source. A cached graph would skip the code under test.
+    """
+    for graphs in compile_cache.glob("???*"):
+        shutil.rmtree(graphs)
+    if utils := sys.modules.get("torch._inductor.utils"):
+        utils.clear_caches()
 
 
 def pytest_terminal_summary(terminalreporter, exitstatus):

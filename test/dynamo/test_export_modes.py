@@ -1,7 +1,5 @@
 # Owner(s): ["oncall: export"]
 
-import pickle
-
 from reexport_utils import reloaded
 
 import torch
@@ -15,7 +13,6 @@ from torch.testing._internal.common_utils import parametrize
 ROUTES = {
     "direct": lambda ep: ep.module(),
     "loaded": lambda ep: reloaded(ep).run_decompositions().module(),
-    "pickled": lambda ep: pickle.loads(pickle.dumps(ep.module())),
     "again": lambda ep: export(ep.module(), *ep.example_inputs).module(),
 }
 

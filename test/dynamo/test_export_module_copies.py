@@ -75,6 +75,14 @@ class TestCopies(TestCase):
             list(relu.meta["nn_module_stack"].values())[-1][0], "inner.body.1"
         )
 
+    def test_pickle_keeps_the_mode(self, device):
+        x = torch.ones(4, device=device)
+        module = export(torch.nn.Dropout(1.0).eval(), (x,)).module()
+        loaded = pickle.loads(pickle.dumps(module))
+        self.assertEqual(loaded.eval()(x), x)
+        with self.assertRaisesRegex(NotImplementedError, "not exported with all of it"):
+            loaded.train()
+
     def test_pin_a_copy_takes_eval(self, device):
         module = export(Parity(), (torch.ones(2, device=device),)).module()
         self.assertFalse(copy.deepcopy(module).eval().training)

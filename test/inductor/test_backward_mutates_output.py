@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 from torch._dynamo import compiled_autograd
+from torch._functorch._aot_autograd.functional_utils import assert_functional_graph
 from torch._inductor.test_case import run_tests, TestCase
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import parametrize
 
@@ -63,6 +65,17 @@ class TestBackwardMutatesOutput(TestCase):
         self.assertEqual(
             run(compiler(forward), backward), run(forward, Tensor.backward)
         )
+
+    def test_pin_other_writes_of_a_backward_are_not_functional(self, device):
+        def fn(x):
+            x.sin().copy_(x)
+            return x.cos()
+
+        graph = make_fx(fn, tracing_mode="fake")(torch.ones(2, device=device)).graph
+        for node in graph.nodes:
+            node.meta["partitioner_tag"] = "must_be_in_backward"
+        with self.assertRaisesRegex(AssertionError, "placeholders"):
+            assert_functional_graph(graph)
 
 
 instantiate_device_type_tests(

@@ -138,8 +138,16 @@ async def pull_requests():
     return reply["data"]["repository"]["pullRequests"]["nodes"]
 
 
+def test_real_series_is_stacked(real):
+    pytorch = real.pytorch()
+    real.tool("stack", pytorch)
+    subjects = git(pytorch, "log", "--reverse", "--format=%s").splitlines()
+    assert subjects[1:] == [patch.subject for patch in series.read()]
+
+
 def test_ghstack_opens_a_pull_request_per_patch_and_updates_them(real):
-    patches = series.read()
+    patches = series.read()[:10]
+    names = [patch.name for patch in patches]
     edited = patches[1]
     test_file = next(iter(edited.new_files))
 
@@ -148,7 +156,7 @@ def test_ghstack_opens_a_pull_request_per_patch_and_updates_them(real):
             pytorch, remote = Path(ghstack.get_sh().cwd), ghstack.get_upstream_sh().cwd
             commit(pytorch, "PyTorch", real.pytorch_files())
             git(pytorch, "push", "origin", "HEAD")
-            real.tool("stack", pytorch)
+            real.tool("stack", pytorch, *names)
             await ghstack.gh_submit("Initial")
             first = await pull_requests()
             assert [pull["title"] for pull in first] == [p.subject for p in patches]
@@ -161,7 +169,7 @@ def test_ghstack_opens_a_pull_request_per_patch_and_updates_them(real):
                 edited.subject,
                 "Reworded",
             )
-            real.tool("stack", pytorch)
+            real.tool("stack", pytorch, *names)
             await ghstack.gh_submit("Update")
             assert await pull_requests() == first
             assert "# edited" in git(

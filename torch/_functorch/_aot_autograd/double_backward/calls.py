@@ -36,6 +36,7 @@ class Source:
     ) -> None:
         self.replay, self.run, self.backend = replay, run, backend
         self.is_tensor = [isinstance(arg, Tensor) for arg in args]
+        self.tensor_places = [i for i, flag in enumerate(self.is_tensor) if flag]
         self.has_only_tensors = all(self.is_tensor)
         # Whether it draws random numbers. None until the first call has shown that.
         self.is_random: bool | None = None
@@ -56,7 +57,7 @@ class Call:
                 (i, a) for i, a in enumerate(args) if not source.is_tensor[i]
             )
         if self.is_backward or torch.compiler.config.double_backward:
-            places = [i for i, is_tensor in enumerate(source.is_tensor) if is_tensor]
+            places = source.tensor_places
             tensors = [
                 args[i].clone() if i in replay.mutated else args[i] for i in places
             ]

@@ -183,7 +183,7 @@ def _inputs_of(ctx: Any, call: Call) -> list[Any]:
 def _differentiate(ctx: Any, call: Call, grads: Sequence[Any]) -> tuple[Any, ...]:
     source = call.source
     inputs = _inputs_of(ctx, call)
-    places = [i for i, is_tensor in enumerate(source.is_tensor) if is_tensor]
+    places = source.tensor_places
     edges = (
         (i, e) for i, e in zip(places, ctx.next_functions) if inputs[i].requires_grad
     )
