@@ -1,11 +1,17 @@
 import gc
 import importlib.util
+import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+
+
+# A kernel without vector instructions compiles in half the time, and the series changes
+# no code generator. The checks that run without this file use the CPU's own.
+os.environ.setdefault("ATEN_CPU_CAPABILITY", "default")
 
 
 def series_is_on():
@@ -24,8 +30,9 @@ def pytest_report_header():
 
 
 def pytest_collection_finish():
-    # Each full collection would otherwise walk every module that the tests import.
+    # Tracing allocates a lot, and a collection walks every module that the tests import.
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

@@ -192,7 +192,7 @@ def inputs(device, flag=True, count=2):
 
 class TestBranchChecks(TestCase):
     @parametrize("backend", ["aot_eager", "inductor"])
-    def test_unused_result_in_a_graph_with_a_backward(self, device, backend):
+    def test_pin_unused_result_in_a_graph_with_a_backward(self, device, backend):
         compiled = torch.compile(unused_result, backend=backend, fullgraph=True)
         x, flag, count = inputs(device)
         compiled(torch.cond, x.requires_grad_(), flag, count).sum().backward()

@@ -55,7 +55,7 @@ class TestFullgraphSkipped(TestCase):
         )
         self.assertEqual((counter.frame_count, counter.op_count), (1, 2))
 
-    def test_entry_with_no_tensor_of_its_own_is_not_skipped(self, device):
+    def test_pin_entry_with_no_tensor_of_its_own_is_not_skipped(self, device):
         def make():
             return torch.ones(2, device=device) + 1
 

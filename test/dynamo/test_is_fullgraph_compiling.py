@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import types
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -199,16 +200,15 @@ class TestIsFullgraphCompiling(TestCase):
             self.assertEqual(torch.compiler.load_compiled_function(data)(x), x + 1)
 
     def test_processes_that_share_a_cache(self, device):
-        with tempfile.TemporaryDirectory() as cache:
-            env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache}
-            outputs = [
-                subprocess.check_output(
-                    [sys.executable, "-c", CACHED_PROGRAM, device, modes],
-                    env=env,
-                    text=True,
-                ).splitlines()
-                for modes in ("1", "101")
-            ]
+        env = {**os.environ, "TORCH_COMPILE_CACHE_KEY_TAG": uuid.uuid4().hex}
+        outputs = [
+            subprocess.check_output(
+                [sys.executable, "-c", CACHED_PROGRAM, device, modes],
+                env=env,
+                text=True,
+            ).splitlines()
+            for modes in ("1", "101")
+        ]
         self.assertEqual(outputs[0], ["1 2", "0 hits"])
         self.assertEqual(outputs[1], ["1 2", "0 0", "1 2", "1 hits"])
 

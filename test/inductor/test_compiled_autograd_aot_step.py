@@ -1,5 +1,6 @@
 # Owner(s): ["module: compiled autograd"]
 
+import functools
 import weakref
 
 from compiled_autograd_utils import CompiledAutogradTestCase, leaf, nonreentrant
@@ -38,8 +39,9 @@ class Doubles(torch.autograd.Function):
         return grad * 2
 
 
-def block(x, unused):
-    return Stashes.apply(x.sin(), x.detach().cos()).sin()
+def block(x, factor, unused=None):
+    # `factor` is an input, so that the partitioner cannot recompute it.
+    return Stashes.apply(x.sin(), factor).sin()
 
 
 class TestAotStep(CompiledAutogradTestCase):
@@ -47,14 +49,15 @@ class TestAotStep(CompiledAutogradTestCase):
     @parametrize("backend", ["aot_eager", "inductor"])
     def test_tensor_on_a_ctx(self, device, backend, checkpointed):
         compiled = torch.compile(block, backend=backend, fullgraph=True)
+        call = functools.partial(nonreentrant, compiled) if checkpointed else compiled
 
         def job(context):
             grads = []
             for length in (2, 3, 4, 4):
                 x = y = torch.randn(length, device=device, requires_grad=True)
                 for _ in range(2):
-                    y = y.tanh()
-                    y = nonreentrant(compiled, y, x) if checkpointed else compiled(y, x)
+                    args = y.tanh(), y.detach().cos(), x
+                    y = call(*args)
                 with context:
                     y.sum().backward()
                 grads.append(x.grad)
@@ -79,11 +82,12 @@ class TestAotStep(CompiledAutogradTestCase):
 
     def test_hook_of_the_forward(self, device):
         def forward(x):
-            y = block(x, None)
+            y = block(x, factor)
             y.register_hook(lambda grad: grad * 3)
             return y.cos().sum()
 
         x, twin = leaf(device, 1, 2), leaf(device, 1, 2)
+        factor = torch.tensor([3.0, 4.0], device=device)
         forward(twin).backward()
         with torch.compiler.compiled_autograd():
             torch.compile(forward, backend="aot_eager", fullgraph=True)(x).backward()
@@ -108,7 +112,8 @@ class TestAotStep(CompiledAutogradTestCase):
             fw_compiler=lambda gm, inputs: gm.forward, bw_compiler=bw_compiler
         )
         for enabled in (False, True):
-            y = torch.compile(block, backend=backend)(leaf(device, 1, 2) * 2, None)
+            x = leaf(device, 1, 2) * 2
+            y = torch.compile(block, backend=backend)(x, x.detach().cos())
             with torch.compiler.compiled_autograd(enabled=enabled):
                 y.cos().sum().backward()
         self.assertIn(False, alive[0])

@@ -1,14 +1,14 @@
 # Owner(s): ["module: compiled autograd"]
 
-from compiled_autograd_utils import CompiledAutogradTestCase, leaf
+from compiled_autograd_utils import leaf
 
 import torch
 from torch._dynamo.utils import counters
-from torch._inductor.test_case import run_tests
+from torch._inductor.test_case import run_tests, TestCase
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 
 
-class TestBackwardState(CompiledAutogradTestCase):
+class TestBackwardState(TestCase):
     def test_hook_of_a_compiled_forward_runs_in_each_backward(self, device):
         @torch.compile(backend="aot_eager", fullgraph=True)
         def forward(x):

@@ -36,9 +36,8 @@ class TestCapture(TestCase):
         return [call.args for call in spy.call_args_list]
 
     def test_symbols_do_not_grow_with_depth(self, device):
-        shallow, deep = (
-            self.calls(device, depth, ShapeEnv, "create_symbol") for depth in (2, 6)
-        )
+        name = "create_unspecified_symint_and_symbol"
+        shallow, deep = (self.calls(device, depth, ShapeEnv, name) for depth in (2, 6))
         self.assertEqual(len(deep), len(shallow))
 
     def test_formulas_run_no_fake_op(self, device):

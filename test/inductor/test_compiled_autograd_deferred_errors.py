@@ -1,9 +1,9 @@
 # Owner(s): ["module: compiled autograd"]
 
-from compiled_autograd_utils import CompiledAutogradTestCase, leaf
+from compiled_autograd_utils import leaf
 
 import torch
-from torch._inductor.test_case import run_tests
+from torch._inductor.test_case import run_tests, TestCase
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 
 
@@ -20,7 +20,7 @@ class BoxedSquare(torch.autograd.Function):
         return grads[0] * 2 * ctx.saved_tensors[0]
 
 
-class TestDeferredErrors(CompiledAutogradTestCase):
+class TestDeferredErrors(TestCase):
     def test_graph_can_still_run_eagerly(self, device):
         x = leaf(device, 1, 2)
         loss = BoxedSquare.apply(x.sin()).sum()

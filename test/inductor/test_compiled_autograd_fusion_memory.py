@@ -91,7 +91,7 @@ class TestFusionMemory(CompiledAutogradTestCase):
         self.assertLess(self.peak_over_eager(device, dynamic=dynamic), 1.2)
         self.assertIsNone(config.max_fusion_allocation_ratio)
 
-    def test_users_ratio_is_kept(self, device):
+    def test_pin_users_ratio_is_kept(self, device):
         with config.patch(UNBOUNDED):
             self.assertGreater(self.peak_over_eager(device), 1.5)
 

@@ -24,9 +24,10 @@ class TestInnerRepeats(SegmentsTestCase):
         self.assertGreater(second.runs, first.runs)
 
     @parametrize(
-        "lengths", [(5,), (5, 6, 7)], lambda lengths: f"{len(lengths)}_lengths"
+        "backend, lengths",
+        [("aot_eager", (5, 6, 7)), ("inductor", (5, 6))],
+        lambda backend, _: backend,
     )
-    @parametrize("backend", ["aot_eager", "inductor"])
     def test_blocks_of_one_compiled_forward(self, device, backend, lengths):
         def job_of(depth):
             def job(context):

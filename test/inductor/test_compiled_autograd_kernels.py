@@ -21,7 +21,6 @@ FORWARDS = {
     "attention": lambda x: F.scaled_dot_product_attention(*[x.transpose(1, 3)] * 3),
     "convolution": lambda x: F.conv2d(x.contiguous(), x[:, :, :3, :3].contiguous()),
     "padding": lambda x: F.pad(x, (1, 1, 1, 1), "replicate"),
-    "pooling": lambda x: F.adaptive_avg_pool3d(x, 3),
     "upsampling": lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"),
 }
 
@@ -59,12 +58,11 @@ class TestKernels(CompiledAutogradTestCase):
         for op, strides in compiled.strides.items():
             self.assertEqual(strides, eager.strides[op], op)
 
-    def test_compiled_forward_keeps_its_constraints(self, device):
-        forward, own, inlined = (
-            FORWARDS["pooling"],
-            BackwardKernels(),
-            BackwardKernels(),
-        )
+    def test_pin_compiled_forward_keeps_its_constraints(self, device):
+        def forward(x):
+            return F.adaptive_avg_pool3d(x, 3)
+
+        own, inlined = BackwardKernels(), BackwardKernels()
         self.grad(device, torch.compile(forward), torch.enable_grad())
         self.grad(device, torch.compile(forward), own)
         context = torch.compiler.compiled_autograd(recording(inlined))

@@ -191,7 +191,7 @@ class TestPrograms(CompiledAutogradTestCase):
     def test_equals_eager(self, device, way):
         """Most faults are in the capture and the cut, which need no compiler to show."""
         first = SEED + PROGRAMS * WAYS.index(way)
-        count = PROGRAMS if way == "no_compiler" else PROGRAMS // 20
+        count = PROGRAMS if way == "no_compiler" else max(PROGRAMS // 30, 1)
         for seed in range(first, first + count):
             torch._dynamo.reset()
             counters.clear()

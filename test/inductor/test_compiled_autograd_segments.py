@@ -202,7 +202,7 @@ segment       ExpBackward0, call_accumulate_grad
         self.assertSameAsEager(training(device, 2, nonreentrant), backend)
         self.assertEqual({a and a.fwd for a in annotations}, {False})
 
-    def test_function_of_one_call_is_not_kept(self, device):
+    def test_pin_function_of_one_call_is_not_kept(self, device):
         def scaled(x, factor):
             class Scale(torch.autograd.Function):
                 forward = staticmethod(lambda ctx, x: x * factor)

@@ -64,9 +64,7 @@ class TestTriton(CompiledAutogradTestCase):
         self.assertEqual(counters["compiled_autograd"]["fallbacks"], 0)
         self.assertEqual(counters["graph_break"], {})
 
-    @parametrize("is_compiled", [False, True])
-    @parametrize("make", [as_triton_op, as_function], lambda make: make.__name__)
-    def test_edited_kernel(self, device, make, is_compiled):
+    def check_edited_kernel(self, device, make, is_compiled):
         context = torch.compiler.compiled_autograd(torch.compile(fullgraph=True))
         with launches_on(device):
             for factor in (5, 7, 5):
@@ -74,6 +72,14 @@ class TestTriton(CompiledAutogradTestCase):
                 self.check(device, make(factor), factor, is_compiled, context)
         self.assertEqual(counters["compiled_autograd"]["captures"], 3)
         self.assertGreater(counters["inductor"]["fxgraph_cache_hit"], 0)
+
+    @parametrize("make", [as_triton_op, as_function], lambda make: make.__name__)
+    def test_edited_kernel_of_a_compiled_forward(self, device, make):
+        self.check_edited_kernel(device, make, is_compiled=True)
+
+    @parametrize("make", [as_triton_op, as_function], lambda make: make.__name__)
+    def test_pin_edited_kernel_of_an_eager_forward(self, device, make):
+        self.check_edited_kernel(device, make, is_compiled=False)
 
     def test_cached_forward_after_another_kernel(self, device):
         with launches_on(device):

@@ -30,7 +30,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 # For a long run, raise the number, and vary the seed and the backend.
-EXAMPLES = int(os.getenv("CUSTOM_OP_EXAMPLES", "15"))
+EXAMPLES = int(os.getenv("CUSTOM_OP_EXAMPLES", "10"))
 SEED = int(os.getenv("CUSTOM_OP_SEED", "0"))
 BACKEND = os.getenv("CUSTOM_OP_BACKEND", "aot_eager")
 

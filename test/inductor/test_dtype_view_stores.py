@@ -9,6 +9,7 @@ from torch.testing._internal.common_utils import parametrize
 
 WRITES = {
     "diagonal": lambda t, rows: t.diagonal().fill_(5),
+    "put": lambda t, rows: t.index_put_((rows,), t.new_ones(2, 3)),
     "accumulate": lambda t, rows: t.index_put_((rows,), t.new_ones(2, 3), True),
 }
 
@@ -16,15 +17,9 @@ WRITES = {
 class TestDtypeViewStores(TestCase):
     @parametrize("write", WRITES)
     def test_write_to_a_view_of_an_intermediate(self, device, write):
-        self.check(device, WRITES[write])
-
-    def test_pin_plain_index_put(self, device):
-        self.check(device, lambda t, rows: t.index_put_((rows,), t.new_ones(2, 3)))
-
-    def check(self, device, write):
         def fn(x, rows):
             product = x @ x
-            write(product.view(torch.int32), rows)
+            WRITES[write](product.view(torch.int32), rows)
             return product.view(torch.int32) + 0
 
         args = torch.ones(3, 3, device=device), torch.tensor([0, 2], device=device)

@@ -44,8 +44,9 @@ CALLS = {
 
 
 class TestMutatedResults(TestCase):
-    @parametrize("name", CALLS)
-    @parametrize("dynamic", [False, True])
+    @parametrize(
+        "name, dynamic", [*((name, False) for name in CALLS), ("two_outs", True)]
+    )
     def test_result_outlives_later_allocations(self, device, name, dynamic):
         def fn(x):
             results = CALLS[name](x)

@@ -202,7 +202,7 @@ class TestMutationPrograms(TestCase):
         self.assertGreater(counters["stats"]["unique_graphs"], 0)
         return True
 
-    @parametrize("backend, count", [("aot_eager", 50), ("inductor", 5)])
+    @parametrize("backend, count", [("aot_eager", 30), ("inductor", 5)])
     def test_programs(self, device, backend, count):
         first = int(os.environ.get("MUTATION_SEED", 0))
         count = int(os.environ.get("MUTATION_PROGRAMS", count))

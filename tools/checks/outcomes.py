@@ -58,15 +58,9 @@ def report_file(
         command = [
             *(sys.executable, "-m", "pytest", file, "-c", os.devnull, "--noconftest"),
             *("--rootdir", file.parent, "--junitxml", report, "--tb=short"),
-            *(
-                "-p",
-                "no:cacheprovider",
-                "-p",
-                "xdist",
-                "-p",
-                "timeout",
-                "--timeout=600",
-            ),
+            *("-p", "xdist", "-p", "timeout", "--timeout=600"),
+            # The second collects garbage five times at exit, which takes seconds.
+            *("-p", "no:cacheprovider", "-p", "no:unraisableexception"),
             # In a worker, so that a test that kills its process fails alone.
             *("-n", "1", "--max-worker-restart=100"),
             *options,
