@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 
-# A kernel without vector instructions compiles in half the time, and the series changes
-# no code generator. The checks that run without this file use the CPU's own.
+# A kernel without vector instructions compiles faster, and the series does not change the
+# C++ code generator. The checks that run without this file use the CPU's own instructions.
 os.environ.setdefault("ATEN_CPU_CAPABILITY", "default")
 
 

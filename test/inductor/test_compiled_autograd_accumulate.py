@@ -149,7 +149,7 @@ class TestDDP(TwoRanksTestCase):
             model = DDP(Tied(), gradient_as_bucket_view=True, bucket_cap_mb=0.07)
             for index in range(6):
                 with model.no_sync() if index % 2 == 0 else contextlib.nullcontext():
-                    loss = model() * (1 + torch.distributed.get_rank())
+                    loss = model(4 + torch.distributed.get_rank())
                     with context:
                         counts.append(weights_allocated(loss.backward))
             return [p.grad for p in model.parameters()]

@@ -36,7 +36,7 @@ class TestCapture(TestCase):
         return [call.args for call in spy.call_args_list]
 
     def test_symbols_do_not_grow_with_depth(self, device):
-        name = "create_unspecified_symint_and_symbol"
+        name = "create_symbol"
         shallow, deep = (self.calls(device, depth, ShapeEnv, name) for depth in (2, 6))
         self.assertEqual(len(deep), len(shallow))
 

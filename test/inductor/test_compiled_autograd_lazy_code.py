@@ -2,24 +2,14 @@
 
 from unittest import mock
 
+from compiled_autograd_segment_utils import training
 from compiled_autograd_utils import CompiledAutogradTestCase
 
 import torch
-from torch import fx, nn
+from torch import fx
 from torch._inductor.test_case import run_tests
 from torch._logging._internal import trace_log
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
-
-
-def training(device, depth):
-    def job(context):
-        layers = (nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(depth))
-        model = nn.Sequential(*layers).to(device)
-        with context:
-            model(torch.randn(2, 3, 4, device=device)).sum().backward()
-        return [p.grad for p in model.parameters()]
-
-    return job
 
 
 class TestLazyCode(CompiledAutogradTestCase):

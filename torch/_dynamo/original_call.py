@@ -9,7 +9,8 @@ Function. Dynamo drops a no_grad() that changes nothing, and inlines the forward
 other Function. To differentiate such a graph would silently give other numbers than eager.
 
 So in those cases the node of autograd_function_apply gets meta["original_call"], for
-whoever runs the graph with create_graph=True to call in its place.
+whoever runs the graph with create_graph=True to call in its place. The node also gets
+uses_grad_mode=True, with which it raises if its own backward is differentiated.
 """
 
 import dataclasses

@@ -12,7 +12,7 @@ from torch._decomp import get_decompositions
 from torch._dynamo.utils import GmWrapper
 from torch._higher_order_ops.effects import has_effects
 from torch._higher_order_ops.wrap import TagActivationCheckpoint
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.nn import attention
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._python_dispatch import _disable_current_modes, TorchDispatchMode
@@ -72,15 +72,6 @@ class _WithoutEffects(TorchDispatchMode):
         return None
 
 
-def _in_any_grad_mode(backward: GraphModule) -> GraphModule:
-    """Dynamo has turned grad mode off in the backward. The user's code never asked."""
-    graph = Graph()
-    graph.output(graph.graph_copy(backward.graph, {}))
-    for node in graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
-        graph.erase_node(node)
-    return GraphModule(backward, graph)
-
-
 class _Interpreter(Interpreter):
     def run_node(self, node: Node) -> Any:  # type: ignore[override]
         args, kwargs = self.fetch_args_kwargs_from_env(node)
@@ -88,8 +79,6 @@ class _Interpreter(Interpreter):
         # See Note [Backward functions that depend on grad mode]
         if original_call := node.meta.get("original_call"):
             return original_call(*args[2:])
-        if node.target is higher_order.autograd_function_apply:
-            return node.target(body, _in_any_grad_mode(args[1]), *args[2:], **kwargs)
         # These two only tell the compiler how to compile their body.
         if node.target is higher_order.invoke_subgraph:
             return _Interpreter(body).run(*args[2:])
