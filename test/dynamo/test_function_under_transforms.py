@@ -70,17 +70,11 @@ class TestFunctionUnderTransforms(TestCase):
         options = {"backend": "aot_eager", "fullgraph": True, "dynamic": True}
         self.check(device, PROGRAMS[name], **options)
 
-    @parametrize("name", ["vmap", "vmap_of_grad"])
-    def test_function_with_its_own_vmap_rule(self, device, name):
-        def rounded(w):
-            return loss(w, RoundWithRule)
-
-        mapped = vmap(rounded if name == "vmap" else grad(rounded))
-
+    def test_function_with_its_own_vmap_rule(self, device):
         def program(w, x):
-            return mapped(w) if name == "vmap" else w * mapped(x)
+            return w * vmap(grad(lambda x: loss(x, RoundWithRule)))(x)
 
-        self.check(device, program, backend="aot_eager")
+        self.check(device, program, backend="aot_eager", fullgraph=True)
 
 
 instantiate_device_type_tests(

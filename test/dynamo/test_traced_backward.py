@@ -38,7 +38,7 @@ cos = function(torch.cos, lambda ctx, grad, x, y: -grad * x.sin())
 FUNCTIONS = {
     "input": cos,
     "result": function(torch.exp, lambda ctx, grad, x, y: grad * y),
-    "straight_through": function(torch.round, lambda ctx, grad, x, y: grad),
+    "surrogate": function(torch.round, lambda ctx, grad, x, y: grad * x.cos()),
 }
 USING_GRAD_MODE = {
     "applies": function(torch.sin, lambda ctx, grad, x, y: grad * cos(x)),
@@ -123,7 +123,7 @@ class TestTracedBackward(TestCase):
 
     def test_grad_mode_stays_off_under_compiled_autograd(self, device):
         x = torch.rand(3, device=device, requires_grad=True)
-        energy = energy_of(cos)
+        energy = energy_of(lambda x: cos(x.sin()))
         loss = torch.compile(energy, backend="eager", fullgraph=True)(x)
         with torch._dynamo.compiled_autograd._enable(lambda gm: gm):
             (slope,) = torch.autograd.grad(loss, x)
