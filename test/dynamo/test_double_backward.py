@@ -5,10 +5,13 @@ import gc
 import os
 import weakref
 
+from control_flow_utils import OPS, point
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.decorators import leaf_function
 from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.test_case import run_tests, TestCase
@@ -307,6 +310,14 @@ class TestDoubleBackward(TestCase):
 
         self.assertLikeEager(job, eager_backwards=1)
 
+    @parametrize("name", ["cond", "while_loop"])
+    def test_control_flow_runs_eagerly(self, device, name):
+        op, plain = (functools.partial(fn, lambda x: x.sin().exp()) for fn in OPS[name])
+        compiled = torch.compile(op, backend="aot_eager", fullgraph=True)
+        actual, expected = (penalize(fn, point(device)) for fn in (compiled, plain))
+        self.assertEqual(actual, expected)
+        self.assertEqual(counters["aot_autograd"]["double_backward_eager"], 1)
+
     @parametrize("fate", ["dead", "overwritten"])
     def test_missing_input_raises_only_if_differentiated(self, device, fate):
         x, shift = self.point(device), torch.ones(3, device=device)
@@ -318,6 +329,16 @@ class TestDoubleBackward(TestCase):
         self.assertEqual(slope, y)
         # With another path to x, the engine must not prune the one that raises.
         with self.assertRaisesRegex(RuntimeError, "config.double_backward = True"):
+            torch.autograd.grad((slope + x).sum(), x)
+
+    def test_leaf_function_raises_only_if_differentiated(self, device):
+        exp = leaf_function(lambda x: (x.exp(),))
+        exp.register_fake(lambda x: (torch.empty_like(x),))
+        x = self.point(device)
+        y = torch.compile(lambda x: exp(x)[0], backend="aot_eager", fullgraph=True)(x)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        self.assertEqual(slope, y)
+        with self.assertRaisesRegex(RuntimeError, "has an effect and a result"):
             torch.autograd.grad((slope + x).sum(), x)
 
     def test_inside_an_eager_checkpoint(self, device):

@@ -33,6 +33,11 @@ class TestReplay(TestCase):
         _, replay, inputs = self.replay_of(lambda: x * count.add_(1))
         self.assertEqual(len(replay.needed(inputs) & replay.mutated), 1)
 
+    def test_sizes_that_depend_on_data(self):
+        x, count = torch.ones(2, requires_grad=True), torch.ones(2)
+        _, replay, inputs = self.replay_of(lambda: (x * count.add_(1))[x > 0].sum())
+        self.assertEqual(len(replay.needed(inputs) & replay.mutated), 1)
+
     def test_runs_under_the_autocast_of_the_forward(self):
         x = torch.ones(2, 2, requires_grad=True)
         with torch.autocast("cpu", torch.bfloat16):

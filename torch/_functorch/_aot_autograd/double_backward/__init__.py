@@ -13,5 +13,6 @@ turn, by the same backend, and so is a CompiledFunction that can be differentiat
     calls.py       what each forward records, which is weak references to its inputs
     replay.py      runs Dynamo's graph again, without its mutations and effects
     derivative.py  compiles and calls the function above
+    linearity.py   raises if a backward function that is not linear would run in parts
     refusal.py     where that cannot be done, raises once the result is differentiated
 """

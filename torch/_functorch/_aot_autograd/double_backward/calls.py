@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import linearity
 from .refusal import Unsupported
 from .replay import random_states, Replay
 
@@ -41,6 +42,12 @@ class Source:
         # Whether it draws random numbers. None until the first call has shown that.
         self.is_random: bool | None = None
         self.derivatives: dict[Any, Any] = {}
+        self._why_not_linear: str | None = None
+
+    def why_not_linear(self, inputs: Sequence[Any]) -> str:
+        if self._why_not_linear is None:
+            self._why_not_linear = linearity.why_not_linear(self.replay, inputs)
+        return self._why_not_linear
 
 
 class Call:

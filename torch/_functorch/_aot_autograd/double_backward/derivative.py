@@ -10,10 +10,12 @@ from torch import Tensor
 from torch._dynamo import compiled_autograd
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.utils import counters
+from torch._higher_order_ops.rerun import NotDifferentiable
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental._backward_state import BackwardState
 
 from .calls import as_backward, Call, Source
+from .linearity import only_copy
 from .refusal import is_wanted, MissingInput, Unsupported
 from .replay import drawing_from
 
@@ -29,6 +31,8 @@ class _Derivative:
     ) -> None:
         self._source, self._wanted, self._given = source, wanted, given
         self._is_compiled, self._is_checked = True, False
+        # Whether the next derivative would run a user's code for a node of the forward.
+        self.shares_nodes = source.replay.has_hooks
 
         def derivative(*args: Any) -> Any:
             found, witnesses = self._compute(*args)
@@ -72,6 +76,8 @@ class _Derivative:
             )
         if versions != [copy._version for copy in copies.values()]:
             raise Unsupported("its forward and its backward write to the same input")
+        shared = _nodes_between(results, inputs) & _nodes_between(found, inputs)
+        self.shares_nodes |= not all(map(_is_built_in, shared))
         # Inductor numbers the random ops that are not dead, so all have to stay alive.
         results += copies.values()
         return found, _witnesses(results) if source.is_random else []
@@ -128,19 +134,31 @@ class _Derivative:
         self._is_checked = True
 
 
+def _nodes_between(results: Sequence[Any], inputs: Sequence[Any]) -> set[Any]:
+    ends = {None, *(x.grad_fn for x in inputs if isinstance(x, Tensor))}
+    pending: list[Any] = [x.grad_fn for x in results if isinstance(x, Tensor)]
+    nodes = set()
+    while pending:
+        if (node := pending.pop()) not in ends and node not in nodes:
+            nodes.add(node)
+            pending += (successor for successor, _ in node.next_functions)
+    return nodes
+
+
+def _is_built_in(node: Any) -> bool:
+    return getattr(torch._C._functions, type(node).__name__, None) is type(node)
+
+
 def _refuse_delayed_errors(results: Sequence[Any], inputs: Sequence[Any]) -> None:
     """
     The node with which once_differentiable raises leads to none of the inputs. A traced
     backward would never reach it, and would leave its term out.
     """
-    seen = {None, *(x.grad_fn for x in inputs if isinstance(x, Tensor))}
-    pending = [x.grad_fn for x in results if x is not None]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            if node.name() == "torch::autograd::Error":
-                raise RuntimeError("A backward function is once_differentiable")
-            seen.add(node)
-            pending += (successor for successor, _ in node.next_functions)
+    for node in _nodes_between(results, inputs):
+        if node.name() == "torch::autograd::Error":
+            raise RuntimeError("A backward function is once_differentiable")
+        if getattr(node, "_forward_cls", None) is NotDifferentiable:
+            raise RuntimeError("The second derivative of control flow cannot be traced")
 
 
 def _witnesses(results: Sequence[Any]) -> list[Any]:
@@ -194,7 +212,11 @@ def _differentiate(ctx: Any, call: Call, grads: Sequence[Any]) -> tuple[Any, ...
         if (wanted, given) not in source.derivatives:
             source.derivatives[wanted, given] = _Derivative(source, wanted, given)
         derivative = source.derivatives[wanted, given]
-        found = dict(zip(wanted, derivative(call, inputs, [grads[i] for i in given])))
+        results = derivative(call, inputs, [grads[i] for i in given])
+        may_split = torch.is_grad_enabled() and derivative.shares_nodes
+        if may_split and (reason := source.why_not_linear(inputs)):
+            results = only_copy(ctx, reason, results)
+        found = dict(zip(wanted, results))
     ctx.saved_tensors  # noqa: B018  # raises as any backward does, if one is overwritten
     return tuple(map(found.get, range(len(inputs))))
 

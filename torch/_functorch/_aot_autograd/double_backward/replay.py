@@ -11,8 +11,11 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 from torch._dynamo.utils import GmWrapper
 from torch._higher_order_ops.effects import has_effects
+from torch._higher_order_ops.register_hook import register_hook_op
 from torch._higher_order_ops.wrap import TagActivationCheckpoint
-from torch.fx import GraphModule, Interpreter, Node
+from torch._subclasses import FakeTensorMode
+from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import attention
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._python_dispatch import _disable_current_modes, TorchDispatchMode
@@ -65,7 +68,8 @@ class _WithoutEffects(TorchDispatchMode):
     ) -> Any:
         if not has_effects(func):
             return func(*args, **(kwargs or {}))
-        if isinstance(func, torch._ops.OpOverload) and func._schema.returns:
+        is_op = isinstance(func, torch._ops.OpOverload)
+        if func._schema.returns if is_op else func is not higher_order.print:
             raise Unsupported(
                 f"{func} has an effect and a result, so it cannot run again"
             )
@@ -119,6 +123,7 @@ class Replay:
             node.target in (higher_order.cond, higher_order.while_loop)
             for node in nodes
         )
+        self.has_hooks = any(node.target is register_hook_op for node in nodes)
         # The tensors that Dynamo makes for each call, and which of them stand for a float.
         self.temporaries, self.floats = [], []
         placeholders = graphs[0].find_nodes(op="placeholder") if graphs else []
@@ -191,18 +196,6 @@ class Replay:
         return self._needed
 
     def _find_needed(self, inputs: Sequence[Any]) -> set[int]:
-        from torch._functorch.aot_autograd import aot_function  # it imports this module
-
-        places = [i for i, value in enumerate(inputs) if isinstance(value, Tensor)]
-
-        def forward(*tensors: Tensor) -> list[Tensor]:
-            given = dict(zip(places, tensors))
-            results, _ = self([given.get(i, value) for i, value in enumerate(inputs)])
-            return [results[i] for i in self.differentiable]
-
-        def leave(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-            raise _Traced(gm.graph)
-
         # In training, these take the running statistics only to update them.
         norms = [
             aten.native_batch_norm,
@@ -212,15 +205,41 @@ class Replay:
             aten.cudnn_batch_norm,
             aten.cudnn_batch_norm_backward,
         ]
-        table: Any = get_decompositions(norms)
-        traced = aot_function(forward, leave, None, leave, table)
+        graph = self.joint_graph(inputs, get_decompositions(norms))
+        places = self._tensor_places(inputs)
+        nodes = graph.find_nodes(op="placeholder")
+        nodes = [node for node in nodes if not node.meta["desc"].is_tangent()]
+        if len(nodes) != len(places):  # a subclass has several
+            return set(places)
+        return {i for i, node in zip(places, nodes) if node.users}
+
+    def _tensor_places(self, inputs: Sequence[Any]) -> list[int]:
+        places = (i for i, value in enumerate(inputs) if isinstance(value, Tensor))
+        return [i for i in places if i not in self.floats]
+
+    def joint_graph(self, inputs: Sequence[Any], decompositions: Any) -> Graph:
+        """Traces the differentiable results and their gradients."""
+        from torch._functorch.aot_autograd import aot_function  # it imports this module
+
+        places = self._tensor_places(inputs)
+        numbers = {i: inputs[i].item() for i in self.floats}
+
+        def forward(*tensors: Tensor) -> list[Tensor]:
+            given = numbers | dict(zip(places, tensors))
+            results, _ = self([given.get(i, value) for i, value in enumerate(inputs)])
+            return [results[i] for i in self.differentiable]
+
+        def leave(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+            raise _Traced(gm.graph)
+
+        # The ShapeEnv is for sizes that depend on data.
+        mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+        traced = aot_function(forward, leave, None, leave, decompositions)
         try:
-            traced(*(inputs[i] for i in places))
+            with torch.enable_grad():
+                traced(*(mode.from_tensor(inputs[i]) for i in places))
         except _Traced as e:
             (graph,) = e.args
             graph.eliminate_dead_code()
-            nodes = graph.find_nodes(op="placeholder")
-            nodes = [node for node in nodes if "tangent" not in node.name]
-            if len(nodes) == len(places):  # a subclass has several
-                return {i for i, node in zip(places, nodes) if node.users}
-        return set(places)
+            return graph
+        raise AssertionError("aot_function did not call its compiler")
