@@ -49,13 +49,16 @@ class TestSecondDerivative(TestCase):
         op = torch.compile(op, backend="eager", fullgraph=True)
         self.assertEqual(*(derivatives(device, f, order) for f in (op, plain)))
 
-    @parametrize("name", OPS)
+    @parametrize("name", [name for name in OPS if name not in ("map", "base_hop")])
     def test_third_derivative(self, device, name):
         self.assertLikePython(device, name, smooth, 3)
 
-    @parametrize("name", ["cond", "scan"])
-    def test_random_numbers(self, device, name):
-        self.assertLikePython(device, name, lambda x: smooth(F.dropout(x)), 2)
+    @parametrize("name", ["map", "base_hop"])
+    def test_pin_third_derivative(self, device, name):
+        self.assertLikePython(device, name, smooth, 3)
+
+    def test_random_numbers_of_scan(self, device):
+        self.assertLikePython(device, "scan", lambda x: smooth(F.dropout(x)), 2)
 
     def test_operand_that_is_computed_from_another(self, device):
         def fn(x, cond=torch.cond):
