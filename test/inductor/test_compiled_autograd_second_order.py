@@ -56,6 +56,14 @@ class TestSecondOrder(CompiledAutogradTestCase):
     def test_derivative_in_the_loss(self, device, order):
         self.assertSameAsEager(self.train(device, order), fullgraph=True)
 
+    def test_refusal_names_its_cause(self, device):
+        x = torch.ones(2, device=device, requires_grad=True)
+        y = torch.compile(torch.exp, backend="aot_eager")(x * 1)
+        with torch.compiler.compiled_autograd(torch.compile(backend="aot_eager")):
+            slope = derivative(y, x)
+            with self.assertRaisesRegex(RuntimeError, "config.double_backward = True"):
+                slope.sum().backward()
+
     def test_inductor_and_varying_sizes(self, device):
         self.assertSameAsEager(self.train(device, 1, (3, 5, 6)), None)
 
