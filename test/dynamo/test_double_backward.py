@@ -318,6 +318,19 @@ class TestDoubleBackward(TestCase):
         self.assertEqual(actual, expected)
         self.assertEqual(counters["aot_autograd"]["double_backward_eager"], 1)
 
+    def test_switch_that_first_draws_in_a_later_call(self, device):
+        def fn(index, x):
+            branches = [torch.sin, lambda x: x + torch.rand_like(x)]
+            return torch._higher_order_ops.switch(index, branches, (x,)) ** 2
+
+        compiled = torch.compile(fn, backend="aot_eager", fullgraph=True)
+        x, first, second = self.point(device), torch.tensor(0), torch.tensor(1)
+        compiled(first, x)
+        y = compiled(second, x)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        self.assertEqual(slope, 2 * y.sqrt())
+        self.assertEqual(counters["aot_autograd"]["double_backward_eager"], 1)
+
     @parametrize("fate", ["dead", "overwritten"])
     def test_missing_input_raises_only_if_differentiated(self, device, fate):
         x, shift = self.point(device), torch.ones(3, device=device)

@@ -120,7 +120,8 @@ class Replay:
         self.devices = [d for d in devices if d.type not in ("cpu", "meta")]
         # Whether one call tells nothing about the ops of the next.
         self._branches = any(
-            node.target in (higher_order.cond, higher_order.while_loop)
+            node.target
+            in (higher_order.cond, higher_order.switch, higher_order.while_loop)
             for node in nodes
         )
         self.has_hooks = any(node.target is register_hook_op for node in nodes)
